@@ -1,0 +1,120 @@
+"""Memory for blocks. Large host buffers are reused, because fresh pages cost more than filling them."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import Any
+
+import numpy as np
+
+from shardwise.comm.devices import Array, device_of, module_for
+
+POOLED_BYTES = 128 * 1024
+IDLE_LIMIT_BYTES = 512 * 1024**2
+_ALIGNMENT = 64
+
+
+class _Pool:
+    """Idle buffers by size. Idle and lent bytes together stay within the most that was ever lent."""
+
+    def __init__(self) -> None:
+        self.idle: dict[int, list[tuple[np.ndarray, int]]] = {}
+        self.idle_bytes = self.lent_bytes = self.peak_bytes = 0
+
+    def take(self, nbytes: int) -> tuple[np.ndarray, int]:
+        self.lent_bytes += nbytes
+        if nbytes in self.idle:
+            return self._pop(nbytes)
+        self.peak_bytes = max(self.peak_bytes, self.lent_bytes)
+        while self.idle and self.idle_bytes + self.lent_bytes > self.peak_bytes:
+            self._pop(next(iter(self.idle)))
+        memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
+        return memory, -(-memory.ctypes.data // _ALIGNMENT) * _ALIGNMENT
+
+    def give_back(self, nbytes: int, buffer: tuple[np.ndarray, int]) -> None:
+        self.lent_bytes -= nbytes
+        if self.idle_bytes + nbytes <= IDLE_LIMIT_BYTES:
+            self.idle.setdefault(nbytes, []).append(buffer)
+            self.idle_bytes += nbytes
+
+    def _pop(self, nbytes: int) -> tuple[np.ndarray, int]:
+        buffer = self.idle[nbytes].pop()
+        if not self.idle[nbytes]:
+            del self.idle[nbytes]
+        self.idle_bytes -= nbytes
+        return buffer
+
+
+class _Lease:
+    """The base object of a pooled array. Its memory goes back when the last view of it dies."""
+
+    __slots__ = ("__array_interface__", "buffer", "nbytes")
+    pool = _Pool()
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.buffer = self.pool.take(nbytes)
+        data = (self.buffer[1], False)
+        self.__array_interface__ = {"data": data, "shape": (nbytes,), "typestr": "|u1", "version": 3}
+
+    def __del__(self) -> None:
+        if hasattr(self, "buffer"):
+            self.pool.give_back(self.nbytes, self.buffer)
+
+
+def empty(shape: tuple[int, ...], dtype: Any, device: str = "cpu") -> Array:
+    if device != "cpu":
+        return module_for(device).empty(shape, dtype)
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    if nbytes < POOLED_BYTES:
+        return np.empty(shape, dtype)
+    return np.asarray(_Lease(nbytes)).view(dtype).reshape(shape)
+
+
+def empty_like(array: Array, shape: tuple[int, ...] | None = None, dtype: Any = None) -> Array:
+    """A C-ordered array on the same device."""
+    return empty(
+        array.shape if shape is None else shape, array.dtype if dtype is None else dtype, device_of(array)
+    )
+
+
+def copy(array: Array, dtype: Any = None) -> Array:
+    result = empty_like(array, dtype=dtype)
+    result[...] = array
+    return result
+
+
+def contiguous(array: Array, dtype: Any = None) -> Array:
+    """The array in C order and as `dtype`; itself if it is so already."""
+    return (
+        array if array.flags.c_contiguous and (dtype is None or array.dtype == dtype) else copy(array, dtype)
+    )
+
+
+def release_memory() -> None:
+    """Return the idle buffers that shardwise keeps for reuse to the operating system."""
+    pool = _Lease.pool
+    pool.idle.clear()
+    pool.idle_bytes, pool.peak_bytes = 0, pool.lent_bytes
+
+
+def _references(holder: list[Array], index: int) -> int:
+    return sys.getrefcount(holder[index])
+
+
+_SOLE = _references([np.empty(0)], 0)
+
+
+def is_exclusive(holder: list[Array], index: int, other_owners: int = 0) -> bool:
+    """Whether nothing but the list, and `other_owners` known references, can see `holder[index]`."""
+    if _references(holder, index) != _SOLE + other_owners:
+        return False
+    flags = holder[index].flags
+    if not flags.c_contiguous or not getattr(flags, "writeable", True):
+        return False
+    base = [holder[index].base]
+    if base[0] is None:
+        return True
+    owns_memory = type(base[0]) is type(holder[index]) and isinstance(base[0].base, _Lease | None)
+    return owns_memory and _references(base, 0) == _SOLE + 1

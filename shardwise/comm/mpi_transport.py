@@ -1,0 +1,117 @@
+"""Host arrays over MPI.
+
+Small groups talk point to point on one communicator. A message's tag is a digest of the whole request, and
+two peers always swap a message each way, even an empty one. So ranks that disagree never take each other's
+data, and the check costs nothing while they agree.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from shardwise.comm.devices import Array
+from shardwise.comm.plan import Step
+from shardwise.comm.waiting import wait
+from shardwise.comm.world import World, world
+
+# Above this many ranks, MPI's tree and ring algorithms beat a message to every peer.
+DIRECT_GROUP_LIMIT = 8
+# MPI libraries run out of communicators at about 2,000. Further groups talk point to point.
+COMMUNICATOR_LIMIT = 256
+# Open MPI counts in 32 bits.
+MESSAGE_LIMIT_BYTES = 2**30
+
+_NOTHING = bytearray()
+_MPI_SUMS_CORRECTLY = frozenset(map(np.dtype, ("f4", "f8", "c8", "c16", "i4", "i8", "u4", "u8")))
+
+
+class MpiTransport:
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.tags = world.mpi.COMM_WORLD.Get_attr(world.mpi.TAG_UB) + 1
+        self.communicators: dict[tuple[int, ...], Any] = {}
+
+    def exchange(self, step: Step, swaps: Sequence[tuple[int, Array | None, Array | None]]) -> None:
+        comm, byte, tag = self.world.comm, self.world.mpi.BYTE, step.digest % self.tags
+        requests, peers = [], []
+        for peer, _, incoming in swaps:
+            for piece in self.pieces(incoming):
+                requests.append(comm.Irecv((piece, byte), peer, tag))
+                peers.append(peer)
+        for peer, outgoing, _ in swaps:
+            for piece in self.pieces(outgoing):
+                requests.append(comm.Isend((piece, byte), peer, tag))
+        wait(self.world, requests, peers, step)
+
+    def pieces(self, array: Array | None) -> Sequence[Any]:
+        """The array as buffers that MPI takes."""
+        if array is None:
+            return (_NOTHING,)
+        if array.nbytes <= MESSAGE_LIMIT_BYTES and array.dtype.isbuiltin == 1:
+            return (array,)
+        flat = _as_bytes(array)
+        return [flat[at : at + MESSAGE_LIMIT_BYTES] for at in range(0, flat.size or 1, MESSAGE_LIMIT_BYTES)]
+
+    def offers(self, step: Step) -> bool:
+        if len(step.group) <= DIRECT_GROUP_LIMIT:
+            return False
+        source = step.transfer.source
+        if step.kind != "all_gather" and (step.reduction != "sum" or source.dtype not in _MPI_SUMS_CORRECTLY):
+            return False
+        # The bound on a block comes from the specs, so the whole group finds the same.
+        blocks = source.mesh.count(source.attr.sharded_dims) / (
+            len(step.group) if step.kind == "all_gather" else 1
+        )
+        if source.nbytes > MESSAGE_LIMIT_BYTES * blocks / 2**source.ndim:
+            return False
+        # A collective has no tag, so the group first confirms that it asks for the same thing.
+        all_have_room = self.all_agree(step, len(self.communicators) < COMMUNICATOR_LIMIT)
+        if step.group not in self.communicators:
+            if not all_have_room:
+                return False
+            members = self.world.comm.group.Incl(step.group)
+            self.communicators[step.group] = self.world.comm.Create_group(members)
+            members.Free()
+        return True
+
+    def all_agree(self, step: Step, vote: bool = True) -> bool:
+        """Whether all of the group vote yes. It returns only once all have reached the same step."""
+        group, at = step.group, step.group.index(step.rank)
+        mine, theirs = np.array([vote]), np.array([True])
+        distance = 1
+        while distance < len(group):
+            ahead, behind = group[(at + distance) % len(group)], group[at - distance]
+            both_ways = [(ahead, mine, theirs)]
+            self.exchange(
+                step, both_ways if ahead == behind else [(ahead, mine, None), (behind, None, theirs)]
+            )
+            mine &= theirs
+            distance *= 2
+        return bool(mine[0])
+
+    def all_reduce(self, step: Step, term: Array, total: Array) -> None:
+        self._finish(step, self.communicators[step.group].Iallreduce(term, total))
+
+    def reduce_scatter(self, step: Step, terms: Array, total: Array, counts: Sequence[int]) -> None:
+        self._finish(step, self.communicators[step.group].Ireduce_scatter(terms, total, counts))
+
+    def all_gather(self, step: Step, block: Array, blocks: Array, counts: Sequence[int]) -> None:
+        sizes = [count * block.itemsize for count in counts]
+        gather = self.communicators[step.group].Iallgatherv
+        self._finish(step, gather(_as_bytes(block), (_as_bytes(blocks), sizes)))
+
+    def _finish(self, step: Step, request: Any) -> None:
+        wait(self.world, [request], [], step)
+
+
+def _as_bytes(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
+
+
+@cache
+def mpi_transport() -> MpiTransport:
+    return MpiTransport(world())

@@ -1,0 +1,305 @@
+"""The reshard planner: any layout to any layout, in at most one reduction and one exchange. Pure."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from shardwise.comm.tiling import (
+    Parts,
+    Region,
+    indices_over,
+    positions_in,
+    shared_counts,
+    shared_regions,
+    tiling,
+)
+from shardwise.layout import DistAttr, Shape, TensorSpec, box_shape, part
+
+# Up to this size, two ranks finish an allreduce sooner by swapping whole terms than halves.
+SWAP_TERMS_BYTES = 64 * 1024
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Bring a tensor from its layout to `target`.
+
+    With `wanted`, the ranks ask for those indices of the source and not for balanced parts, which is how
+    slices and shifts move. With `held`, the source's own parts are not the balanced ones.
+    """
+
+    source: TensorSpec
+    target: DistAttr
+    wanted: Parts | None = None
+    held: Parts | None = None
+
+    def held_shape(self, rank: int) -> Shape:
+        return box_shape(tiling(self.source.shape, self.source.attr, self.held).box(rank))
+
+    def __str__(self) -> str:
+        where = "" if self.target.mesh == self.source.mesh else f" on {self.target.mesh}"
+        window = "" if self.wanted is None else f", indices {_summary(self.wanted)}"
+        return f"{self.source} -> {self.target}{where}{window}"
+
+
+@dataclass(frozen=True)
+class Message:
+    """What one rank sends to a peer and receives from it: slices of its old block and of its new one."""
+
+    peer: int
+    send: Region | None
+    receive: Region | None
+
+
+@dataclass(frozen=True)
+class Step:
+    """One rank's share of a reduction or an exchange."""
+
+    transfer: Transfer = field(repr=False)
+    kind: str
+    """all_reduce, reduce_scatter, all_gather, all_to_all, broadcast, scatter, send_recv; or local."""
+    mesh_dims: tuple[str, ...]
+    group: tuple[int, ...]
+    """All ranks that take this step together."""
+    rank: int
+    messages: tuple[Message, ...]
+    keep: tuple[Region, Region] | None
+    """What stays on this rank, as slices of its old block and of its new one."""
+    shape: Shape | None
+    """Of the new block; None where the rank is not in the target mesh."""
+    reduction: str | None
+    """The op that reduces terms, or whose identity fills what an exchange leaves unwritten."""
+    bytes_received: int
+
+    @cached_property
+    def digest(self) -> int:
+        """Equal on two ranks only if they ask for the same thing."""
+        transfer = self.transfer
+        meshes = (transfer.source.mesh.ranks, transfer.source.mesh.shape, transfer.target.mesh.ranks)
+        text = repr(
+            (self.kind, str(transfer), meshes, transfer.wanted, transfer.held, transfer.source.device)
+        )
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+
+    @cached_property
+    def swaps_terms(self) -> bool:
+        """Whether an allreduce sends whole terms in one round, and not pieces in two."""
+        size, itemsize = math.prod(self.shape or ()), self.transfer.source.dtype.itemsize
+        return _swaps_terms(size, itemsize, len(self.group))
+
+
+def plan_transfer(transfer: Transfer, rank: int) -> tuple[Step, ...]:
+    """What `rank` does, in order. Empty if it keeps its block as it is, or takes no part."""
+    steps = (stage.step(rank) for stage in _stages(transfer))
+    return tuple(step for step in steps if step is not None)
+
+
+@lru_cache(maxsize=4096)
+def transfer_cost(transfer: Transfer) -> int:
+    """The bytes that all ranks together receive; an allreduce counts as scatter plus gather."""
+    return sum(stage.total for stage in _stages(transfer)) * transfer.source.dtype.itemsize
+
+
+def reshard_cost(source: TensorSpec, target: DistAttr) -> int:
+    return 0 if target is source.attr else transfer_cost(Transfer(source, target))
+
+
+@lru_cache(maxsize=512)
+def _stages(transfer: Transfer) -> tuple[_Reduce | _Exchange, ...]:
+    source, target = transfer.source.attr, transfer.target
+    plain = transfer.wanted is None and transfer.held is None
+    same_grid = _same_grid(source, target)
+    kept = set(target.partial) if same_grid and source.reduction == target.reduction else set()
+    owed = tuple(dim for dim in source.partial if dim not in kept and source.mesh.shape[dim] > 1)
+    start = source.with_partial(kept & set(source.partial), source.reduction)
+    if not owed:
+        return () if plain and start is target else (_Exchange(transfer, start),)
+    middle = start
+    if transfer.held is None:
+        middle = _after_reduction(transfer.source.shape, start, owed, target, plain and same_grid)
+    reduce = _Reduce(transfer, middle, owed)
+    return (reduce,) if plain and middle is target else (reduce, _Exchange(transfer, middle))
+
+
+def _same_grid(source: DistAttr, target: DistAttr) -> bool:
+    return source.mesh.shape == target.mesh.shape and source.mesh.ranks == target.mesh.ranks
+
+
+def _after_reduction(
+    shape: Shape, start: DistAttr, owed: tuple[int, ...], target: DistAttr, towards_target: bool
+) -> DistAttr:
+    """Where the reduction leaves the data: cut as finely as the target allows, since cutting is free."""
+    mapping = list(start.dims_mapping)
+    if towards_target:
+        taken = {*start.sharded_dims, *start.partial}
+        for axis, dims in enumerate(target.dims_mapping):
+            mapping[axis] += tuple(dim for dim in dims if dim not in taken)
+    middle = start.with_mapping(mapping)
+    unscattered = tuple(dim for dim in owed if dim not in middle.sharded_dims)
+    arrived = towards_target and _effective(middle) == _effective(target)
+    if not unscattered or not shape or (arrived and unscattered == owed):
+        return middle
+    # An exchange follows anyway, so each element is reduced on one rank only.
+    longest = max(range(len(shape)), key=lambda axis: shape[axis] / middle.part_count(axis))
+    mapping[longest] += unscattered
+    return start.with_mapping(mapping)
+
+
+def _effective(attr: DistAttr) -> tuple[tuple[int, ...], ...]:
+    """The dims_mapping without mesh dims of one rank, which cut nothing."""
+    return tuple(tuple(dim for dim in dims if attr.mesh.shape[dim] > 1) for dims in attr.dims_mapping)
+
+
+def _swaps_terms(size: int, itemsize: int, ranks: int) -> bool:
+    return size * itemsize <= SWAP_TERMS_BYTES if ranks == 2 else size <= 2 and ranks <= 8
+
+
+def _names(attr: DistAttr, dims: tuple[int, ...]) -> tuple[str, ...]:
+    return tuple(attr.mesh.dim_names[dim] for dim in dims)
+
+
+def _summary(wanted: Parts) -> str:
+    axes = (":" if axis is None else f"{axis[0].start}:{axis[-1].stop}:{axis[0].step}" for axis in wanted)
+    return f"[{', '.join(axes)}]"
+
+
+class _Reduce:
+    """Each rank of a group reduces its new block, which lies within the block that all of them hold."""
+
+    def __init__(self, transfer: Transfer, result: DistAttr, dims: tuple[int, ...]) -> None:
+        self.transfer, self.dims = transfer, dims
+        self.before = tiling(transfer.source.shape, transfer.source.attr, transfer.held)
+        self.after = tiling(transfer.source.shape, result, transfer.held)
+        self.scatters = dims[0] in result.sharded_dims
+        ranks = result.mesh.count(dims)
+        received = int(self.after.volumes.sum()) * (ranks - 1)
+        self.total = received if self.scatters else 2 * received // ranks
+
+    def step(self, rank: int) -> Step | None:
+        source = self.transfer.source
+        if rank not in source.mesh:
+            return None
+        group = source.mesh.group(rank, self.dims)
+        held, block = self.before.box(rank), self.after.box(rank)
+        keep = shared_regions(held, block)
+        size = math.prod(box_shape(block))
+        received = size * (len(group) - 1)
+        messages = tuple(
+            Message(
+                peer, shared_regions(held, self.after.box(peer))[0] if self.scatters else keep[0], keep[1]
+            )
+            for peer in group
+            if peer != rank
+        )
+        if not self.scatters and not _swaps_terms(size, source.dtype.itemsize, len(group)):
+            received = size + len(part(size, len(group), group.index(rank))) * (len(group) - 2)
+        return Step(
+            transfer=self.transfer,
+            kind="reduce_scatter" if self.scatters else "all_reduce",
+            mesh_dims=_names(source.attr, self.dims),
+            group=group,
+            rank=rank,
+            messages=messages,
+            keep=keep,
+            shape=box_shape(block),
+            reduction=source.attr.reduction,
+            bytes_received=received * source.dtype.itemsize,
+        )
+
+
+class _Exchange:
+    """Each rank fetches what it lacks from one replica of the source: its own, if it is part of one.
+
+    Nothing crosses a mesh dim that is partial in the target. There a rank keeps what it has, or, where the
+    source is replicated, the first rank keeps the value; the rest is the reduction's identity.
+    """
+
+    def __init__(self, transfer: Transfer, source: DistAttr) -> None:
+        self.transfer = transfer
+        spec, target = transfer.source, transfer.target
+        self.before = tiling(spec.shape, source, transfer.held)
+        self.after = tiling(spec.shape, target, transfer.wanted)
+        self.same_grid = _same_grid(source, target)
+        fresh = [dim for dim in target.partial if dim not in source.partial and target.mesh.shape[dim] > 1]
+        self.fill = target.reduction if fresh else None
+        self.padded = [dim for dim in fresh if self.same_grid and dim in source.sharded_dims]
+        self.active = indices_over(target.mesh, [dim for dim in fresh if dim not in self.padded]) == 0
+
+        apart = [dim for dim in range(source.mesh.ndim) if dim not in source.sharded_dims] + self.padded
+        self.replica = indices_over(source.mesh, apart)
+        at_source = positions_in(source.mesh, target.mesh)
+        in_turn = np.arange(target.mesh.size()) % source.mesh.count(apart)
+        self.reads = np.where(at_source >= 0, self.replica[at_source], in_turn)
+        own = shared_counts(self.before.spans[..., at_source], self.after.spans) * (at_source >= 0)
+        wanted = int(self.after.volumes[self.active].sum()) // source.mesh.count(self.padded)
+        self.total = wanted - int(own[self.active].sum())
+
+    def _pattern(self) -> tuple[str, tuple[int, ...]]:
+        """The kind of exchange, and the dims of the source's mesh that it crosses."""
+        source, target = self.before.attr, self.after.attr
+        if self.total == 0:
+            return "local", ()
+        if not self.same_grid:
+            dims = tuple(range(source.mesh.ndim))
+            if source.mesh.size() == 1 and target.mesh.size() > 1:
+                return ("scatter" if any(_effective(target)) else "broadcast"), dims
+            return ("all_to_all" if set(source.mesh.ranks) == set(target.mesh.ranks) else "send_recv"), dims
+        crossed: list[int] = []
+        gathers = self.fill is None
+        for axis, (old, new) in enumerate(zip(_effective(source), _effective(target), strict=True)):
+            custom = any(side and side[axis] for side in (self.transfer.wanted, self.transfer.held))
+            shared = 0
+            while not custom and shared < min(len(old), len(new)) and old[shared] == new[shared]:
+                shared += 1
+            crossed += [dim for dim in old[shared:] if dim not in self.padded]
+            gathers = gathers and not custom and (shared == len(new) or shared == len(old))
+        gathers = gathers and not set(crossed) & set(target.sharded_dims)
+        return ("all_gather" if gathers else "all_to_all"), tuple(sorted(crossed))
+
+    def step(self, rank: int) -> Step | None:
+        before, after = self.before, self.after
+        if rank not in before.mesh and rank not in after.mesh:
+            return None
+        sends: dict[int, Region] = {}
+        receives: dict[int, Region] = {}
+        received = 0
+        if rank in before.mesh:
+            at, held = before.mesh.position(rank), before.box(rank)
+            counts = shared_counts(before.spans[..., at, None], after.spans)
+            for position in np.flatnonzero(counts * self.active * (self.reads == self.replica[at])):
+                peer = after.mesh.ranks[position]
+                sends[peer] = shared_regions(held, after.box(peer))[0]
+        block = after.box(rank) if rank in after.mesh else None
+        if block is not None and self.active[at := after.mesh.position(rank)]:
+            counts = shared_counts(before.spans, after.spans[..., at, None]) * (
+                self.replica == self.reads[at]
+            )
+            for position in np.flatnonzero(counts):
+                peer = before.mesh.ranks[position]
+                receives[peer] = shared_regions(before.box(peer), block)[1]
+                received += int(counts[position]) * (peer != rank)
+        keep = (sends.pop(rank), receives.pop(rank)) if rank in sends else None
+
+        kind, dims = self._pattern()
+        if self.same_grid:
+            group = before.mesh.group(rank, dims)
+        else:
+            group = tuple(sorted({*before.mesh.ranks, *after.mesh.ranks}))
+        return Step(
+            transfer=self.transfer,
+            kind=kind,
+            mesh_dims=_names(before.attr, dims),
+            group=group,
+            rank=rank,
+            messages=tuple(
+                Message(peer, sends.get(peer), receives.get(peer)) for peer in sorted({*sends, *receives})
+            ),
+            keep=keep,
+            shape=None if block is None else box_shape(block),
+            reduction=self.fill,
+            bytes_received=received * self.transfer.source.dtype.itemsize,
+        )

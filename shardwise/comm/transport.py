@@ -1,0 +1,30 @@
+"""What the executor needs from a way of moving bytes."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from shardwise.comm.devices import Array
+from shardwise.comm.mpi_transport import mpi_transport
+from shardwise.comm.plan import Step
+
+
+class Transport(Protocol):
+    """All arrays are C-contiguous. `exchange` can do everything; the collectives are optional shortcuts."""
+
+    def exchange(self, step: Step, swaps: Sequence[tuple[int, Array | None, Array | None]]) -> None:
+        """For each (peer, outgoing, incoming), send one array and fill the other."""
+
+    def offers(self, step: Step) -> bool:
+        """Whether to use the collective for `step.kind`. All of the step's group must answer alike."""
+
+    def all_reduce(self, step: Step, term: Array, total: Array) -> None: ...
+
+    def reduce_scatter(self, step: Step, terms: Array, total: Array, counts: Sequence[int]) -> None:
+        """`terms` is flat, with counts[i] elements for the i-th rank of the group."""
+
+    def all_gather(self, step: Step, block: Array, blocks: Array, counts: Sequence[int]) -> None:
+        """`blocks` is flat, and gets counts[i] elements from the i-th rank of the group."""
+
+
+def transport_for(step: Step) -> Transport:
+    return mpi_transport()
