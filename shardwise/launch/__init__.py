@@ -1,0 +1,1 @@
+"""The `shardwise` command, job scripts and the pytest plugin."""

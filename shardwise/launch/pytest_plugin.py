@@ -1,0 +1,1 @@
+"""Runs tests on several MPI ranks."""

@@ -1,0 +1,5 @@
+"""Optimizers."""
+
+from shardwise.optim.sgd import SGD
+
+__all__ = ["SGD"]

@@ -1,0 +1,184 @@
+"""Reverse-mode differentiation. A gradient is a whole logical value; its layout only decides the traffic."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from shardwise.errors import ShapeError, UsageError
+from shardwise.layout import DistAttr
+from shardwise.runtime.dispatch import as_tensor
+from shardwise.runtime.mode import mode, switched
+from shardwise.runtime.ops.creation import ones
+from shardwise.runtime.ops.elementwise import add_into, astype
+from shardwise.runtime.ops.moves import moved
+from shardwise.runtime.ops.reductions import sum_to_shape
+from shardwise.runtime.registry import implements
+from shardwise.runtime.tape import Accumulable, Node, Slot
+from shardwise.runtime.tensor import DistTensor
+
+
+@implements("backward")
+def backward(root: DistTensor, gradient: Any = None, *, retain_graph: bool = False) -> None:
+    """Add the gradient of `root` to `.grad` of every leaf that it was computed from."""
+    if root._slot is None:
+        raise UsageError("this tensor does not depend on any that was made with requires_grad=True")
+    if gradient is None:
+        if root.size != 1:
+            raise ShapeError(f"backward() starts from one number, not shape {root.shape}; sum it first")
+        gradient = ones(root.shape, root.mesh, root.dist_attr.reduced(), dtype=root.dtype, device=root.device)
+    elif np.shape(gradient) != root.shape:
+        raise ShapeError(f"a gradient of shape {np.shape(gradient)} does not fit shape {root.shape}")
+    with switched(records_grad=False):
+        _Pass(retain_graph).run(root._slot, as_tensor(gradient, root))
+
+
+@implements("as_gradient")
+def as_gradient(value: Any, leaf: DistTensor) -> DistTensor:
+    assert leaf._slot is not None
+    with switched(records_grad=False):
+        return _settled([_fitted(as_tensor(value, leaf), leaf._slot)], leaf._slot)
+
+
+class _Pass:
+    def __init__(self, retain_graph: bool) -> None:
+        self.retain_graph = retain_graph
+        self.terms: dict[Slot, list[DistTensor]] = {}
+        """What has arrived for each tensor, already summed where the layouts are equal."""
+        self.awaited: Counter[Slot] = Counter()
+
+    def run(self, root: Slot, gradient: DistTensor) -> None:
+        outputs = self._explore(root)
+        self._deliver(root, gradient)
+        for node in sorted(outputs, key=lambda node: -node.order):
+            self._visit(node, outputs.pop(node))
+
+    def _explore(self, root: Slot) -> dict[Node, list[Slot]]:
+        outputs: dict[Node, list[Slot]] = {}
+        stack = [root]
+        while stack:
+            slot = stack.pop()
+            self.awaited[slot] += 1
+            if slot.node is None or self.awaited[slot] > 1:
+                continue
+            if slot.node.gradient is None:
+                raise UsageError(
+                    "backward() already ran through these ops; pass retain_graph=True the first time"
+                )
+            if slot.node not in outputs:
+                stack += [source for source in slot.node.inputs if source is not None]
+            outputs.setdefault(slot.node, []).append(slot)
+        return outputs
+
+    def _visit(self, node: Node, slots: list[Slot]) -> None:
+        gradients: list[Any] = [None] * len(node.outputs)
+        for slot in slots:
+            if terms := self.terms.pop(slot, None):
+                gradients[slot.index] = _settled(terms, slot)
+        entries: Any = [None] * len(node.inputs)
+        if any(gradient is not None for gradient in gradients):
+            assert node.gradient is not None
+            entries = node.gradient(gradients)
+        if not self.retain_graph:
+            node.gradient = None
+        for source, entry in zip(node.inputs, entries, strict=True):
+            if source is not None:
+                self._deliver(source, entry)
+
+    def _deliver(self, slot: Slot, entry: Any) -> None:
+        terms = self.terms.setdefault(slot, [])
+        if isinstance(entry, Accumulable) and self._accumulated(slot, terms, entry):
+            entry = None
+        if callable(entry):
+            entry = entry()
+        if entry is not None:
+            _add_term(terms, _fitted(entry, slot))
+        self.awaited[slot] -= 1
+        if slot.node is None and not self.awaited[slot] and self.terms.pop(slot):
+            total = _settled(terms, slot)
+            slot.grad = (
+                total if slot.grad is None else _settled([slot.grad.detach(), total], slot, spend=slot)
+            )
+
+    def _accumulated(self, slot: Slot, terms: list[DistTensor], entry: Accumulable) -> bool:
+        if slot.node is None and isinstance(slot.grad, DistTensor) and mode.tracer is None:
+            terms = [slot.grad]
+        for term in terms[:1]:
+            if (total := entry.add_to(term)) is not None:
+                term._become(total)
+                return True
+        return False
+
+
+def _add_term(terms: list[DistTensor], term: DistTensor) -> None:
+    for index, earlier in enumerate(terms):
+        if earlier._spec is term._spec:
+            terms[index] = add_into(earlier, term)
+            return
+    terms.append(term.detach())
+
+
+def _fitted(gradient: DistTensor, slot: Slot) -> DistTensor:
+    """With the tensor's shape, and real if the tensor is."""
+    if gradient.shape != slot.spec.shape:
+        gradient = sum_to_shape(gradient, slot.spec.shape)
+    if gradient.dtype.kind == "c" and slot.spec.dtype.kind != "c":
+        gradient = gradient.real
+    return gradient.detach()
+
+
+def _settled(terms: list[DistTensor], slot: Slot, spend: Slot | None = None) -> DistTensor:
+    """The sum of the terms, in the layout and dtype that the tensor's gradient has. `terms` is used up."""
+    target = _gradient_layout(terms, slot)
+    if spend is not None:
+        spend.grad = None
+    if len(terms) > 1:
+        owed = {dim for term in terms for dim in term.dist_attr.partial}
+        if any(dim not in target.partial for dim in owed):
+            # Terms that differ only in what they owe are added first, so that one reduction serves all.
+            merged: list[DistTensor] = []
+            while terms:
+                attr = terms[0].dist_attr
+                if attr.partial and attr.mesh == target.mesh and not owed & set(attr.sharded_dims):
+                    attr = attr.with_partial(owed)
+                _add_term(merged, moved(terms.pop(0), attr, "backward"))
+            terms = merged
+    total: list[DistTensor] = []
+    while terms:
+        term = terms.pop(0)
+        if term.dtype != slot.grad_dtype and term.dtype.itemsize > slot.grad_dtype.itemsize:
+            # Rounding must come after the reduction, but the tensor's own shards can be cut first.
+            term = moved(term, target.reduced(), "backward")
+        term = moved(term, target, "backward") if term.dtype == slot.grad_dtype else term
+        term = moved(astype(term, slot.grad_dtype), target, "backward")
+        _add_term(total, term)
+    return total[0]
+
+
+def _gradient_layout(terms: list[DistTensor], slot: Slot) -> DistAttr:
+    """Sharded like the tensor. Where the tensor is replicated, a reduction is put off if that saves one.
+
+    It does for a leaf, whose gradient may grow further, and for the result of an op with one input that
+    needs a gradient, which hands the reduction on. An op with several would owe it several times.
+    """
+    attr = slot.spec.attr
+    first = terms[0].dist_attr
+    if len(terms) == 1 and first is attr and not attr.partial:
+        return attr
+    if slot.node is not None and sum(source is not None for source in slot.node.inputs) > 1:
+        return attr.reduced()
+    if any(term.mesh != attr.mesh for term in terms):
+        return attr.reduced()
+    owed = {dim for term in terms for dim, op in term.dist_attr.partial.items() if op == "sum"}
+    if slot.node is None:
+        owed |= {dim for term in terms for dim in term.dist_attr.sharded_dims}
+    elif len(terms) == 1 and not attr.partial and _refines(first, attr):
+        return first
+    return attr.with_partial(owed - {*attr.sharded_dims, *attr.partial})
+
+
+def _refines(attr: DistAttr, coarser: DistAttr) -> bool:
+    pairs = zip(attr.dims_mapping, coarser.dims_mapping, strict=True)
+    return attr.reduction in (None, "sum") and all(fine[: len(coarse)] == coarse for fine, coarse in pairs)

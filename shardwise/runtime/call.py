@@ -1,0 +1,171 @@
+"""A Call is an op worked out for given input specs: what moves, which kernel runs, and what comes out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shardwise.comm import buffers
+from shardwise.comm.devices import array_module
+from shardwise.comm.execute import run_steps
+from shardwise.comm.plan import Step, Transfer, plan_transfer, transfer_cost
+from shardwise.comm.world import rank, require_in_world
+from shardwise.errors import UsageError
+from shardwise.layout import Box, DistAttr, TensorSpec, box_shape
+
+if TYPE_CHECKING:
+    from shardwise.runtime.op import Op
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a kernel's blocks lie in their tensors. Entries for absent tensors are None."""
+
+    rank: int
+    inputs: tuple[Any, ...]
+    outputs: tuple[Any, ...]
+    input_boxes: tuple[Any, ...]
+    output_boxes: tuple[Any, ...]
+
+    @property
+    def box(self) -> Box:
+        """Of the first output."""
+        return self.output_boxes[0]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the first output's block."""
+        return box_shape(self.output_boxes[0])
+
+
+class Call:
+    """Making a Call is pure. It looks at this process's rank only when it first runs."""
+
+    def __init__(
+        self,
+        op: Op,
+        label: str,
+        inputs: tuple[TensorSpec | None, ...],
+        ready: tuple[TensorSpec | None, ...],
+        transfers: tuple[tuple[int, Transfer], ...],
+        outputs: tuple[TensorSpec | None, ...],
+        reduce_first: tuple[int, DistAttr] | None = None,
+    ) -> None:
+        self.op = op
+        self.label = label
+        """The op's name in the log."""
+        self.inputs = inputs
+        self.ready = ready
+        """The inputs as the rule wants them."""
+        self.transfers = transfers
+        """By input, in the order they run."""
+        self.outputs = outputs
+        self.reduce_first = reduce_first
+        """An input that must take this reduced layout in place, after which the op is worked out again."""
+        self.cost = sum(transfer_cost(transfer) for _, transfer in transfers)
+        self.output: Any = outputs[0]
+        self.kernel: Callable[..., Any] | None = None
+        """Bound to this rank; None until the first run, and on ranks that hold no output."""
+        self.direct: Callable[..., Any] | None = None
+        """The kernel, where running the call is nothing more than that."""
+        self._steps: list[tuple[int, tuple[Step, ...], tuple[int, ...] | None]] | None = None
+        self._checked = False
+
+    def run(
+        self, blocks: list[Any], attrs: dict[str, Any], donated: Sequence[int] = (), source: str | None = None
+    ) -> list[Any]:
+        """The outputs' blocks. Entries of `blocks` are replaced by their resharded forms.
+
+        The memory of the inputs in `donated` may be written to.
+        """
+        steps = self._bind() if self._steps is None else self._steps
+        for index, plan, view in steps:
+            block = blocks[index] if view is None else blocks[index].reshape(view)
+            blocks[index] = run_steps(plan, block, self.label, source)
+        if self.kernel is None:
+            return [None] * len(self.outputs)
+        op, arguments = self.op, blocks
+        if op.overwrites:
+            arguments = list(blocks)
+            for index in op.overwrites:
+                if blocks[index] is not None and (
+                    index not in donated or not blocks[index].flags.c_contiguous
+                ):
+                    arguments[index] = buffers.copy(blocks[index])
+        elif donated and op.takes_out:
+            index = donated[0]
+            if self.inputs[index] is self.output and self.ready[index] is self.output:
+                return [self.kernel(*blocks, out=blocks[index], **attrs)]
+        result = self.kernel(*arguments, **attrs)
+        results = [result] if len(self.outputs) == 1 else list(result)
+        if not self._checked:
+            self._check(results)
+        return results
+
+    def _bind(self) -> list[tuple[int, tuple[Step, ...], tuple[int, ...] | None]]:
+        me, steps = rank(), []
+        require_in_world(self.output.mesh)
+        for index, transfer in self.transfers:
+            view, given = None, self.inputs[index]
+            if given and transfer.source.shape != given.shape and me in given.mesh:
+                view = transfer.held_shape(me)
+            steps.append((index, plan_transfer(transfer, me), view))
+        if me in self.output.mesh:
+            self.kernel = self._bound_kernel(me)
+        self._steps = steps
+        return steps
+
+    def _bound_kernel(self, me: int) -> Callable[..., Any]:
+        op, kernel, output = self.op, self.op.kernel, self.output
+        if op.takes_site:
+            boxes = [
+                tuple(spec.box(me) if spec and me in spec.mesh else None for spec in specs)
+                for specs in (self.ready, self.outputs)
+            ]
+            kernel = partial(kernel, site=Site(me, self.ready, self.outputs, boxes[0], boxes[1]))
+        if op.takes_out and len(self.outputs) == 1 and output.device == "cpu":
+            shape = output.local_shape(me)
+            if np.prod(shape) * output.dtype.itemsize >= buffers.POOLED_BYTES:
+                kernel = partial(_into_pooled, kernel, shape, output.dtype)
+        if any(spec is not None and not spec.shape for spec in self.outputs):
+            kernel = partial(_without_scalars, kernel)
+        return kernel
+
+    def _check(self, results: list[Any]) -> None:
+        """A kernel that contradicts its declaration would corrupt later transfers."""
+        for spec, result in zip(self.outputs, results, strict=True):
+            if spec is None:
+                continue
+            declared = (spec.dtype, spec.local_shape(rank()))
+            found = (getattr(result, "dtype", None), getattr(result, "shape", None))
+            if found[0] is None or found != declared:
+                raise UsageError(
+                    f"the kernel of {self.op.name} returned dtype {found[0]} and shape {found[1]}, but its "
+                    f"`dtype` and signature declare {declared[0]} and {declared[1]}"
+                )
+        self._checked = True
+        if not self.transfers and not self.op.overwrites and len(self.outputs) == 1:
+            self.direct = self.kernel
+
+
+def _into_pooled(
+    kernel: Callable[..., Any],
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    *blocks: Any,
+    out: Any = None,
+    **attrs: Any,
+) -> Any:
+    return kernel(*blocks, out=buffers.empty(shape, dtype) if out is None else out, **attrs)
+
+
+def _without_scalars(kernel: Callable[..., Any], *blocks: Any, **attrs: Any) -> Any:
+    """NumPy returns scalars in place of 0-D arrays."""
+    result = kernel(*blocks, **attrs)
+    if isinstance(result, tuple | list):
+        return [None if part is None else array_module(part).asarray(part) for part in result]
+    return np.asarray(result) if isinstance(result, np.generic) else result

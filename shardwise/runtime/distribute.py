@@ -1,0 +1,172 @@
+"""From plain arrays to DistTensors."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import numpy as np
+
+from shardwise.comm import buffers
+from shardwise.comm.devices import Array, device_of, module_for, to_device
+from shardwise.comm.dtypes import as_dtype
+from shardwise.comm.execute import run_steps
+from shardwise.comm.plan import Transfer, plan_transfer
+from shardwise.comm.world import init_mesh, rank, require_in_world, world_size
+from shardwise.errors import ArgumentError, DTypeError, ShapeError
+from shardwise.layout import DistAttr, PlacementsLike, ProcessMesh, TensorSpec, as_attr, as_shape, box_slices
+from shardwise.runtime.dispatch import replicated
+from shardwise.runtime.mode import mode
+from shardwise.runtime.ops.moves import moved
+from shardwise.runtime.tensor import DistTensor, require_values
+
+_DESCRIPTION_BYTES = 256
+
+
+def shard_tensor(
+    array: Any,
+    mesh: ProcessMesh,
+    placements: PlacementsLike = None,
+    *,
+    requires_grad: bool = False,
+    src: int | None = None,
+    device: str | None = None,
+) -> DistTensor:
+    """Spread a whole array over a mesh.
+
+    With `src=None` every rank passes the same array and nothing is sent. With `src=r` only rank r has it,
+    and every rank of the world makes the call.
+    """
+    if isinstance(array, DistTensor):
+        raise DTypeError("this is a DistTensor already; change its layout with x.reshard(placements)")
+    if src is not None:
+        tensor = _from_one_rank(array, mesh, placements, src, device)
+    else:
+        array = _as_array(array)
+        layout, device = as_attr(placements, mesh, array.ndim), device or device_of(array)
+        module_for(device)
+        if mode.tracer is not None:
+            tensor = replicated(array, mesh, device)
+        else:
+            require_in_world(mesh)
+            spec, block = TensorSpec(array.shape, layout.reduced(), as_dtype(array.dtype), device), None
+            if rank() in mesh:
+                block = to_device(
+                    buffers.copy(array[(*box_slices(spec.box(rank())), ...)], spec.dtype), device
+                )
+            tensor = DistTensor(block, spec)
+        tensor = moved(tensor, layout, "shard_tensor")
+    tensor.requires_grad = requires_grad
+    return tensor
+
+
+def _from_one_rank(
+    array: Any, mesh: ProcessMesh, placements: PlacementsLike, src: int, device: str | None
+) -> DistTensor:
+    require_values("shard_tensor with src")
+    if not isinstance(src, int | np.integer) or not 0 <= src < world_size():
+        raise ArgumentError(f"src={src!r} is not a rank of this job, which has {world_size()}")
+    block = _as_array(array) if rank() == src and array is not None else None
+    (described,) = _descriptions(block, ProcessMesh([src]))
+    if described is None:
+        raise ArgumentError(f"rank {src} is the source, but passed None; it must pass the array")
+    shape, dtype, device = described[0], as_dtype(described[1]), device or described[2]
+    layout = as_attr(placements, mesh, len(shape))
+    if block is not None:
+        block = to_device(buffers.contiguous(block, dtype), device)
+    origin = TensorSpec(shape, DistAttr.replicated(ProcessMesh([src]), len(shape)), dtype, device)
+    tensor = moved(DistTensor(block, origin), layout, "shard_tensor")
+    if block is not None and tensor._block is not None and not buffers.is_exclusive([tensor._block], 0, 1):
+        tensor._block = buffers.copy(tensor._block)
+    return tensor
+
+
+def from_local(
+    local: Any,
+    mesh: ProcessMesh,
+    placements: PlacementsLike = None,
+    *,
+    shape: Any = None,
+    requires_grad: bool = False,
+) -> DistTensor:
+    """Join the blocks that ranks already hold.
+
+    With `shape`, nothing is sent and the tensor takes the array over. Without it, blocks may have any
+    lengths along sharded axes, and are rebalanced; every rank of the world then makes the call.
+    """
+    require_values("from_local")
+    if isinstance(local, DistTensor):
+        raise DTypeError("from_local takes this rank's plain block, not a DistTensor")
+    as_attr(None, mesh, 0)
+    require_in_world(mesh)
+    block = None if local is None else _as_array(local)
+    if block is not None and not block.dtype.isnative:
+        block = block.astype(as_dtype(block.dtype))
+    if shape is None:
+        tensor = _rebalanced(block, mesh, placements)
+    else:
+        shape = as_shape(shape)
+        if block is None:
+            raise ArgumentError(
+                "from_local with a shape needs an array on every rank; outside the mesh, an empty one of the dtype"
+            )
+        spec = TensorSpec(
+            shape, as_attr(placements, mesh, len(shape)), as_dtype(block.dtype), device_of(block)
+        )
+        if rank() in mesh and block.shape != spec.local_shape(rank()):
+            raise ShapeError(
+                f"rank {rank()} holds a block of shape {spec.local_shape(rank())} of {spec}, but passed "
+                f"{block.shape}; leave out `shape` to have blocks of any lengths rebalanced"
+            )
+        tensor = DistTensor(block if rank() in mesh else None, spec)
+    tensor.requires_grad = requires_grad
+    return tensor
+
+
+def _rebalanced(block: Array | None, mesh: ProcessMesh, placements: PlacementsLike) -> DistTensor:
+    described = dict(zip(mesh.ranks, _descriptions(block, mesh), strict=True))
+    kinds = {found and (len(found[0]), *found[1:]) for found in described.values()}
+    if len(kinds) > 1 or None in kinds:
+        raise ShapeError(
+            f"from_local: blocks need one dtype, device and number of axes; by rank they are {described}"
+        )
+    first, dtype, device = described[mesh.ranks[0]]
+    layout = as_attr(placements, mesh, len(first))
+    held = []
+    for axis, dims in enumerate(layout.dims_mapping):
+        lengths: dict[int, int] = {}
+        for member, (shape, _, _) in described.items():
+            if lengths.setdefault(mesh.index(member, dims), shape[axis]) != shape[axis]:
+                shapes = {member: tuple(found[0]) for member, found in described.items()}
+                raise ShapeError(
+                    f"from_local: under {layout}, the blocks do not line up on axis {axis}: {shapes}"
+                )
+        ends = np.cumsum([0, *(lengths[index] for index in sorted(lengths))]).tolist()
+        held.append(tuple(map(range, ends, ends[1:])))
+    spec = TensorSpec([axis[-1].stop for axis in held], layout, as_dtype(dtype), device)
+    if rank() not in mesh:
+        return DistTensor(None, spec)
+    steps = plan_transfer(Transfer(spec, layout, held=tuple(held)), rank())
+    blocks = [run_steps(steps, block, "from_local")]
+    return DistTensor(blocks[0] if buffers.is_exclusive(blocks, 0) else buffers.copy(blocks[0]), spec)
+
+
+def _descriptions(block: Array | None, mesh: ProcessMesh) -> list[Any]:
+    """The shape, dtype and device of the block on each rank of the mesh, told to the whole world."""
+    facts = None if block is None else (block.shape, block.dtype.name, device_of(block))
+    text = json.dumps(facts, separators=(",", ":")).encode().ljust(_DESCRIPTION_BYTES)
+    rows = DistAttr(mesh, [list(range(mesh.ndim)), -1])
+    spec = TensorSpec((mesh.size(), _DESCRIPTION_BYTES), rows, np.uint8)
+    mine = np.frombuffer(text, np.uint8)[None] if rank() in mesh else None
+    steps = plan_transfer(Transfer(spec, DistAttr.replicated(init_mesh(), 2)), rank())
+    table = run_steps(steps, mine, None)
+    assert table is not None
+    return [json.loads(row.tobytes()) for row in table]
+
+
+def _as_array(value: Any) -> Array:
+    if device_of(value) != "cpu":
+        return value
+    if isinstance(value, np.ma.MaskedArray):
+        raise DTypeError("a DistTensor has no mask; pass array.filled(value)")
+    return np.asarray(value)

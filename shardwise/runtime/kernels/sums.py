@@ -1,0 +1,22 @@
+"""Sums of many arrays."""
+
+import numpy as np
+
+from shardwise.comm import buffers
+from shardwise.comm.devices import Array
+from shardwise.comm.dtypes import working_dtype
+from shardwise.runtime.kernels.tuning import tunable
+
+
+@tunable
+def sum_arrays(*terms: Array) -> Array:
+    dtype = np.result_type(*(getattr(term, "dtype", term) for term in terms))
+    model = next(term for term in terms if hasattr(term, "flags"))
+    total = buffers.empty_like(model, dtype=working_dtype(dtype))
+    if len(terms) == 1:
+        total[...] = terms[0]
+    else:
+        np.add(terms[0], terms[1], out=total, dtype=total.dtype)
+    for term in terms[2:]:
+        np.add(total, term, out=total)
+    return buffers.contiguous(total, dtype)

@@ -1,0 +1,122 @@
+"""Changing where a tensor is: its layout, its mesh or its device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from shardwise.comm import buffers
+from shardwise.comm.devices import Array, module_for, to_device
+from shardwise.comm.plan import Transfer
+from shardwise.comm.world import init_mesh, rank
+from shardwise.errors import DTypeError, UsageError
+from shardwise.layout import DistAttr, PlacementsLike, ProcessMesh, Shape, TensorSpec, as_attr
+from shardwise.rules import Signature
+from shardwise.runtime.call import Call
+from shardwise.runtime.dispatch import Function
+from shardwise.runtime.op import like_first
+from shardwise.runtime.registry import implements
+from shardwise.runtime.tensor import DistTensor, require_values
+
+
+def _unchanged(x: Shape, **_: Any) -> Signature:
+    return Signature.elementwise([x], linear=((0,),), only_moves=True)
+
+
+def _compact(block: Array, *, cause: str) -> Array:
+    """A view of a much larger block would keep all of that alive."""
+    base = block.base
+    return buffers.copy(block) if getattr(base, "nbytes", 0) > block.nbytes + 4096 else block
+
+
+class _Reshard(Function):
+    """The op that is nothing but a transfer. `cause` names it in the log."""
+
+    def work_out(self, operands: Sequence[Any], layout: DistAttr | None, attrs: dict[str, Any]) -> Call:
+        assert layout is not None
+        (given,) = operands
+        transfer = Transfer(given.with_attr(given.attr), layout)
+        transfers = () if layout is given.attr else ((0, transfer),)
+        result = given.with_attr(layout)
+        return Call(self, attrs["cause"], (given,), (result,), transfers, (result,))
+
+
+# The gradient is the same value; `backward` brings it to the input's layout.
+reshard_op = _Reshard("reshard", _unchanged, _compact, gradient=lambda g, *_, **__: (g,), saves=())
+
+_listed_attr = lru_cache(maxsize=1024)(as_attr)
+
+
+@implements("reshard")
+def _reshard(
+    x: DistTensor, placements: PlacementsLike, mesh: ProcessMesh | None = None, cause: str = "reshard"
+) -> DistTensor:
+    if type(placements) is DistAttr:
+        layout = as_attr(placements, mesh or placements.mesh, x.ndim)
+    else:
+        try:
+            listed = tuple(placements) if type(placements) is list else placements
+            layout = _listed_attr(listed, mesh or x._spec.attr.mesh, len(x._spec.shape))  # type: ignore[arg-type]
+        except TypeError:
+            layout = as_attr(placements, mesh or x.mesh, x.ndim)
+    return reshard_op(x, layout=layout, cause=cause)
+
+
+def reshard(x: DistTensor, placements: PlacementsLike, mesh: ProcessMesh | None = None) -> DistTensor:
+    """The same value in another layout, or on another mesh. Differentiable."""
+    if not isinstance(x, DistTensor):
+        raise DTypeError(
+            f"reshard takes a DistTensor, not {type(x).__name__}; use sw.shard_tensor for arrays"
+        )
+    return _reshard(x, placements, mesh)
+
+
+def moved(x: DistTensor, layout: DistAttr, cause: str) -> DistTensor:
+    """`x` in `layout`, logged as part of the op `cause`; `x` itself if it is there."""
+    return x if x._spec.attr is layout else reshard_op(x, layout=layout, cause=cause)
+
+
+def reduced(x: DistTensor, cause: str) -> DistTensor:
+    """`x` with no reduction owed."""
+    return moved(x, x._spec.attr.reduced(), cause)
+
+
+@implements("numpy")
+def _whole_value(x: DistTensor, everywhere: bool) -> np.ndarray:
+    require_values("reading a tensor (numpy(), item(), float(), `if`)")
+    mesh = init_mesh() if everywhere and x.mesh.size() != init_mesh().size() else x.mesh
+    if rank() not in mesh:
+        raise UsageError(
+            f"rank {rank()} is outside {mesh} and holds none of this tensor; "
+            "call x.numpy(everywhere=True) on all ranks"
+        )
+    blocks = [moved(x.detach(), DistAttr.replicated(mesh, x.ndim), "numpy")._block]
+    if x.device == "cpu" and not buffers.is_exclusive(blocks, 0):
+        return np.array(blocks[0], order="C")
+    return to_device(blocks[0], "cpu")
+
+
+class _ToDevice(Function):
+    def work_out(self, operands: Sequence[Any], layout: DistAttr | None, attrs: dict[str, Any]) -> Call:
+        (given,) = operands
+        result = TensorSpec(given.shape, given.attr, given.dtype, attrs["device"], given.gathered)
+        return Call(self, self.name, (given,), (given,), (), (result,))
+
+
+_to = _ToDevice(
+    "to",
+    _unchanged,
+    to_device,
+    gradient=lambda g, _, x, device: (g.to(x.device),),
+    saves=(),
+    dtype=like_first,
+)
+
+
+@implements("to")
+def to(x: DistTensor, device: str) -> DistTensor:
+    module_for(device)
+    return x.copy() if device == x.device else _to(x, device=device)
