@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from shardwise.comm.devices import Array
+from shardwise.comm.gpu.choice import describe, gpu_transport
 from shardwise.comm.mpi_transport import mpi_transport
 from shardwise.comm.plan import Step
+
+__all__ = ["Transport", "describe", "transport_for"]
 
 
 class Transport(Protocol):
@@ -27,4 +30,4 @@ class Transport(Protocol):
 
 
 def transport_for(step: Step) -> Transport:
-    return mpi_transport()
+    return mpi_transport() if step.transfer.source.device == "cpu" else gpu_transport(step)

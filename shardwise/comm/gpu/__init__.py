@@ -1,0 +1,1 @@
+"""Ways of moving blocks that live on GPUs, and the choice between them."""
