@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
+import operator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from shardwise.comm import buffers
 from shardwise.comm.devices import Array, module_for
-from shardwise.comm.dtypes import as_dtype
-from shardwise.errors import ArgumentError, DTypeError
+from shardwise.comm.dtypes import as_dtype, is_inexact
+from shardwise.errors import ArgumentError, DTypeError, RangeError, ShapeError
 from shardwise.layout import PlacementsLike, ProcessMesh, Shape, TensorSpec, as_attr, as_shape
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
-from shardwise.runtime.dispatch import SCALAR_TYPES, Function, define_op
+from shardwise.runtime.dispatch import SCALAR_TYPES, Function, define_op, replicated
 from shardwise.runtime.ops.moves import moved
+from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
 
 
@@ -34,9 +37,9 @@ def create(
     parameters: tuple[Any, ...],
     shape: Any,
     mesh: ProcessMesh,
-    placements: PlacementsLike,
-    dtype: Any,
-    device: str | None,
+    placements: PlacementsLike = None,
+    dtype: Any = None,
+    device: str | None = None,
     requires_grad: bool = False,
     **attrs: Any,
 ) -> DistTensor:
@@ -52,7 +55,24 @@ def create(
     return made
 
 
-@define_op("full", creation_signature, dtype=stated_dtype)
+def split_at_mesh(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
+    """For calls of the form f(NumPy's arguments..., mesh, placements): the last two move into `options`."""
+    count = next((i for i, value in enumerate(arguments) if isinstance(value, ProcessMesh)), len(arguments))
+    where = dict(zip(("mesh", "placements"), arguments[count:], strict=False))
+    if len(arguments) > count + 2 or set(where) & set(options) or "mesh" not in {*where, *options}:
+        raise ArgumentError(f"call it as {name}(..., mesh, placements), with further options by keyword")
+    options.update(where)
+    return arguments[:count]
+
+
+def _full_signature(value: Shape, *, shape: Shape, **_: Any) -> Signature:
+    both = Signature.elementwise((value, shape))
+    if both.shapes != (shape,):
+        raise ShapeError(f"a fill value of shape {value} does not broadcast to shape {shape}")
+    return replace(both, inputs=both.inputs[:1])
+
+
+@define_op("full", _full_signature, dtype=stated_dtype, gradient=lambda g, *_, **__: (g,), saves=())
 def _full(value: Any, *, shape: Shape, dtype: np.dtype, device: str, site: Site) -> Array:
     block = buffers.empty(site.shape, dtype, device)
     block[...] = value
@@ -69,12 +89,20 @@ def full(
     requires_grad: bool = False,
     device: str | None = None,
 ) -> DistTensor:
-    """A tensor whose elements are all `fill_value`."""
-    if isinstance(fill_value, np.ndarray) and not fill_value.ndim:
-        fill_value = fill_value[()]
-    if type(fill_value) not in SCALAR_TYPES or fill_value is None:
-        raise DTypeError(f"full(shape, fill_value, mesh) fills with one number, not {fill_value!r}")
-    dtype = np.asarray(fill_value).dtype if dtype is None else dtype
+    """A tensor of `fill_value`: a number, or an array that broadcasts to `shape`."""
+    if fill_value is None or isinstance(fill_value, ProcessMesh):
+        raise DTypeError(f"full(shape, fill_value, mesh) fills with numbers, not {fill_value!r}")
+    if type(fill_value) in SCALAR_TYPES:
+        dtype = as_dtype(np.asarray(fill_value).dtype if dtype is None else dtype)
+        # Converted here, so that ranks which hold nothing raise too.
+        try:
+            fill_value = np.full((), fill_value, dtype)[()]
+        except OverflowError as error:
+            raise RangeError(f"full: {error}") from None
+    else:
+        if not isinstance(fill_value, DistTensor):
+            fill_value = replicated(fill_value, as_attr(None, mesh, 0).mesh, device or "cpu")
+        dtype, device = fill_value.dtype if dtype is None else dtype, fill_value.device
     return create(_full, (fill_value,), shape, mesh, placements, dtype, device, requires_grad)
 
 
@@ -90,6 +118,24 @@ def ones(
 ) -> DistTensor:
     """A tensor of ones. `options` are `requires_grad` and `device`."""
     return full(shape, 1, mesh, placements, dtype=float if dtype is None else dtype, **options)
+
+
+@implements(np.full_like)
+def _full_like(a: DistTensor, fill_value: Any, dtype: Any = None, order: str = "K", shape: Any = None) -> Any:
+    shape = a.shape if shape is None else as_shape(shape)
+    layout = a.dist_attr.reduced() if len(shape) == a.ndim else None
+    dtype = a.dtype if dtype is None else dtype
+    return full(shape, fill_value, a.mesh, layout, dtype=dtype, device=a.device)
+
+
+@implements(np.zeros_like, np.empty_like)
+def _zeros_like(a: DistTensor, dtype: Any = None, order: str = "K", *, shape: Any = None) -> DistTensor:
+    return _full_like(a, 0, dtype, shape=shape)
+
+
+@implements(np.ones_like)
+def _ones_like(a: DistTensor, dtype: Any = None, order: str = "K", *, shape: Any = None) -> DistTensor:
+    return _full_like(a, 1, dtype, shape=shape)
 
 
 def zeros_for(like: TensorSpec | DistTensor, dtype: Any = None) -> DistTensor:
@@ -109,25 +155,69 @@ def _arange(start: Any, step: Any, *, shape: Shape, dtype: np.dtype, device: str
     return (first[0] + index * (second - first)[0]).astype(dtype, copy=False)
 
 
-def arange(*arguments: Any, dtype: Any = None, device: str | None = None, **where: Any) -> DistTensor:
-    """arange([start,] stop[, step], mesh, placements=None): NumPy's `arange`, spread over a mesh."""
-    count = next((i for i, value in enumerate(arguments) if isinstance(value, ProcessMesh)), len(arguments))
-    where.update(zip(("mesh", "placements"), arguments[count:], strict=False))
-    if not 1 <= count <= 3 or "mesh" not in where:
-        raise ArgumentError("call it as arange([start,] stop[, step], mesh, placements)")
-    numbers = arguments[:count]
-    start, stop, step = (*((0, *numbers) if count == 1 else numbers), where.pop("step", 1))[:3]
+def _bound(name: str, arguments: tuple[Any, ...], options: dict[str, Any], **defaults: Any) -> list[Any]:
+    """The values of NumPy's parameters `defaults`. `options` is left with those of `create`."""
+    leading = split_at_mesh(name, arguments, options)
+    given = dict(zip(defaults, leading, strict=False))
+    values = [given[key] if key in given else options.pop(key, default) for key, default in defaults.items()]
+    unknown = set(options) - {"mesh", "placements", "dtype", "device", "requires_grad"}
+    if unknown or len(leading) > len(defaults):
+        raise ArgumentError(f"call it as {name}({', '.join(defaults)}, mesh, placements, dtype=...)")
+    return [value[()] if isinstance(value, np.ndarray) else value for value in values]
+
+
+def _require_numbers(name: str, *values: Any) -> None:
+    if any(value is None or type(value) not in SCALAR_TYPES for value in values):
+        raise DTypeError(f"{name} takes plain numbers ahead of the mesh, not {values}")
+
+
+def arange(*arguments: Any, **options: Any) -> DistTensor:
+    """arange([start,] stop[, step], mesh, placements=None, dtype=None): NumPy's `arange` on a mesh."""
+    start, stop, step = _bound("arange", arguments, options, start=None, stop=None, step=1)
+    start, stop = (0, start) if stop is None else (0 if start is None else start, stop)
+    _require_numbers("arange", start, stop, step)
     if step == 0:
         raise ArgumentError("the step of arange cannot be 0")
-    exact = all(isinstance(number, int | np.integer) for number in (start, stop, step))
+    numbers = (start, stop, step)
+    exact = all(isinstance(number, int | np.integer) for number in numbers)
     length = len(range(start, stop, step)) if exact else max(0, math.ceil((stop - start) / step))
-    if dtype is None:
-        dtype = np.result_type(np.int64, *(np.asarray(number).dtype for number in numbers))
-    mesh, placements, requires_grad = (
-        where.pop("mesh"),
-        where.pop("placements", None),
-        where.pop("requires_grad", False),
-    )
-    if where:
-        raise ArgumentError(f"arange has no option {min(where)!r}")
-    return create(_arange, (start, step), length, mesh, placements, dtype, device, requires_grad)
+    if options.get("dtype") is None:
+        options["dtype"] = np.result_type(np.int64, *(np.asarray(number).dtype for number in numbers))
+    return create(_arange, (start, step), length, **options)
+
+
+@define_op("linspace", creation_signature, dtype=stated_dtype)
+def _linspace(
+    start: Any, stop: Any, *, endpoint: bool, shape: Shape, dtype: np.dtype, device: str, site: Site
+) -> Array:
+    xp, (held,), steps = module_for(device), site.box, max(shape[0] - endpoint, 1)
+    index, step = xp.arange(held.start, held.stop).astype(start.dtype), (stop - start) / steps
+    # The order of operations is NumPy's, which divides first only where the step underflows.
+    values = (index * step if step else index / steps * (stop - start)) + start
+    if endpoint and shape[0] > 1 and shape[0] - 1 in held:
+        values[-1] = stop
+    return (xp.floor(values) if dtype.kind in "iu" else values).astype(dtype, copy=False)
+
+
+def linspace(*arguments: Any, endpoint: bool = True, **options: Any) -> DistTensor:
+    """linspace(start, stop[, num], mesh, placements=None, endpoint=True, dtype=None), as in NumPy."""
+    start, stop, num = _bound("linspace", arguments, options, start=None, stop=None, num=50)
+    _require_numbers("linspace", start, stop, num)
+    working = np.result_type(start, stop)
+    number = working.type if is_inexact(working) else np.float64
+    if options.get("dtype") is None:
+        options["dtype"] = number
+    return create(_linspace, (number(start), number(stop)), num, endpoint=bool(endpoint), **options)
+
+
+@define_op("eye", creation_signature, dtype=stated_dtype)
+def _eye(k: int, *, shape: Shape, dtype: np.dtype, device: str, site: Site) -> Array:
+    rows, columns = site.box
+    shift = max(-len(rows), min(len(columns), k + rows.start - columns.start))
+    return module_for(device).eye(len(rows), len(columns), shift, dtype)
+
+
+def eye(*arguments: Any, **options: Any) -> DistTensor:
+    """eye(N[, M[, k]], mesh, placements=None, dtype=float): ones on diagonal k, zeros elsewhere."""
+    rows, columns, k = _bound("eye", arguments, options, N=None, M=None, k=0)
+    return create(_eye, (operator.index(k),), (rows, rows if columns is None else columns), **options)

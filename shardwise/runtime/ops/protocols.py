@@ -39,3 +39,18 @@ def call_function(function: Any, args: tuple[Any, ...], options: dict[str, Any])
 @implements(np.shape)
 def _shape(a: DistTensor) -> tuple[int, ...]:
     return a.shape
+
+
+@implements(np.ndim)
+def _ndim(a: DistTensor) -> int:
+    return a.ndim
+
+
+@implements(np.size)
+def _size(a: DistTensor, axis: Any = None) -> int:
+    return int(np.prod([a.shape[i] for i in np.atleast_1d(axis)])) if axis is not None else a.size
+
+
+@implements(np.result_type)
+def _result_type(*values: Any) -> np.dtype:
+    return np.result_type(*(value.dtype if isinstance(value, DistTensor) else value for value in values))

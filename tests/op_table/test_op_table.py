@@ -1,0 +1,90 @@
+"""Runs the rows; see harness.py for how to write one."""
+
+import functools
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import shardwise as sw
+from shardwise.runtime.dispatch import Function
+from tests.op_table.harness import Row, all_rows, check_row, real
+
+# In a fresh process, where no test has declared ops of its own.
+LIST_OPS = """
+import shardwise as sw
+from shardwise.runtime.op import OPS
+for name in [*sw.__all__, "random", "nn", "compile", "save"]:
+    getattr(sw, name)
+print(*OPS)
+"""
+
+reached, finished = set(), set()
+
+
+@pytest.fixture(autouse=True)
+def note_ops(monkeypatch):
+    def noting(method):
+        @functools.wraps(method)
+        def call(self, *operands, **attrs):
+            reached.add(self.name)
+            return method(self, *operands, **attrs)
+
+        return call
+
+    for name in ("__call__", "consuming"):
+        monkeypatch.setattr(Function, name, noting(getattr(Function, name)))
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("name", all_rows())
+def test_row(name):
+    finished.add(name)
+    check_row(all_rows()[name])
+
+
+@pytest.mark.ranks(1, 6)
+@pytest.mark.parametrize("name", all_rows())
+def test_row_on_other_worlds(name):
+    mesh = sw.init_mesh((2, 3)) if sw.world_size() == 6 else sw.init_mesh()
+    check_row(all_rows()[name], [mesh], limit=2)
+
+
+@pytest.mark.ranks(4)
+def test_every_op_has_a_row():
+    for name, row in all_rows().items():
+        if name not in finished:
+            check_row(row)
+    if sw.rank() == 0:
+        root = Path(sw.__file__).parent.parent
+        listed = subprocess.check_output([sys.executable, "-c", LIST_OPS], cwd=root, text=True).split()
+        assert "matmul" in listed
+        assert not sorted(set(listed) - reached), "no row in tests/op_table reaches these ops"
+
+
+def _per_rank_noise(x):
+    y = x.copy()
+    with y.edit_local() as block:
+        block += 1e-14 * sw.rank()
+    return y
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("row", "complaint"),
+    [
+        (Row("value", lambda x: x + 1e-6, real(5), reference=lambda x: x), "but NumPy gives"),
+        (Row("dtype", lambda x: x.astype("f4"), real(5), reference=lambda x: x), "NumPy gives float64"),
+        (Row("gradient", lambda x: x * x.detach(), real(5), reference=lambda x: x * x), "gradient 0"),
+        (Row("write", lambda x: x.__iadd__(1), real(5), gradient=False), "argument 0"),
+        (
+            Row("replicas", _per_rank_noise, real(5), reference=lambda x: x, gradient=False, partial=False),
+            "replicas differ",
+        ),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_the_harness_catches(row, complaint, mesh):
+    with pytest.raises(AssertionError, match=complaint):
+        check_row(row, [mesh])
