@@ -1,0 +1,43 @@
+"""Adam with decoupled weight decay."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardwise.errors import ArgumentError
+from shardwise.optim.gradients import Params
+from shardwise.optim.optimizer import Optimizer
+from shardwise.runtime.ops.updates import adamw_update
+
+
+class AdamW(Optimizer):
+    """The update and the defaults of `torch.optim.AdamW`."""
+
+    _update = adamw_update
+    _settings = ("lr", "betas", "eps", "weight_decay")
+    _number_count = 6
+    _splits_updates = True
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+    ) -> None:
+        self.lr, self.betas, self.eps, self.weight_decay = lr, betas, eps, weight_decay
+        super().__init__(params, {"mean": True, "square": True})
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        if np.shape(self.betas) != (2,) or max(self.betas) >= 1:
+            raise ArgumentError(f"betas are two numbers below 1, not {self.betas!r}")
+
+    def _numbers(self, step: int) -> Sequence[float]:
+        first, second = self.betas
+        step_size, root_scale = self.lr / (1 - first**step), (1 - second**step) ** -0.5
+        return 1 - self.lr * self.weight_decay, 1 - first, 1 - second, step_size, root_scale, self.eps

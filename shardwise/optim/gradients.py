@@ -1,0 +1,133 @@
+"""Reducing the gradients that `backward` left partial, and clipping them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from shardwise.comm.dtypes import working_dtype
+from shardwise.errors import ArgumentError, DTypeError
+from shardwise.layout import DistAttr, ProcessMesh
+from shardwise.runtime.mode import no_grad
+from shardwise.runtime.ops.elementwise import add_n, astype, ufunc_op
+from shardwise.runtime.ops.embedding import RowGradient, is_sparse
+from shardwise.runtime.ops.moves import moved, reduced
+from shardwise.runtime.ops.updates import reduced_together, sum_of_squares
+from shardwise.runtime.tensor import DistTensor
+
+Params = Iterable[DistTensor] | Mapping[str, DistTensor]
+
+# Below this, a message's latency outweighs the copy that packs it with others.
+SMALL_BYTES = 256 * 1024
+BUCKET_BYTES = 8 * 1024**2
+
+
+def named(params: Params) -> dict[str, DistTensor]:
+    """Each parameter once, under its name or position."""
+    if isinstance(params, DistTensor):
+        params = [params]
+    pairs = params.items() if isinstance(params, Mapping) else enumerate(params)
+    found: dict[int, tuple[str, DistTensor]] = {}
+    for name, param in pairs:
+        if not isinstance(param, DistTensor):
+            raise DTypeError(
+                f"parameter {name} is a {type(param).__name__}, not a DistTensor; "
+                "make it with sw.shard_tensor(..., requires_grad=True)"
+            )
+        found.setdefault(id(param), (str(name), param))
+    return dict(found.values())
+
+
+def reduce_gradients(params: Iterable[DistTensor], cause: str, scatter: bool) -> None:
+    """Leave no `.grad` partial. Small ones share a message.
+
+    With `scatter`, each rank gets only a part of a large one, for a caller that works on the parts and
+    gathers the result: that takes no more traffic than an allreduce.
+    """
+    buckets: dict[Any, list[DistTensor]] = {}
+    sizes: dict[Any, int] = {}
+    for param in params:
+        grad = param.grad
+        if grad is None or not grad.dist_attr.partial:
+            continue
+        attr = grad.dist_attr
+        size = grad.nbytes // attr.mesh.count(attr.sharded_dims)
+        if size >= SMALL_BYTES:
+            grad._become(moved(grad, _scattered(grad) if scatter else attr.reduced(), cause))
+            continue
+        key = (attr.mesh, tuple(attr.partial), grad.dtype, grad.device)
+        buckets.setdefault(key, []).append(grad)
+        sizes[key] = sizes.get(key, 0) + size
+        if sizes[key] >= BUCKET_BYTES:
+            _reduce_bucket(buckets.pop(key), cause)
+            del sizes[key]
+    for bucket in buckets.values():
+        _reduce_bucket(bucket, cause)
+
+
+def _reduce_bucket(grads: list[DistTensor], cause: str) -> None:
+    for grad, total in zip(grads, reduced_together(grads, cause), strict=True):
+        grad._become(total)
+
+
+def _scattered(grad: DistTensor) -> DistAttr:
+    attr = grad.dist_attr
+    return attr.reduced().with_mapping(split_further(attr, grad.shape, tuple(attr.partial)))
+
+
+def split_further(attr: DistAttr, shape: tuple[int, ...], dims: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """The mapping with `dims` on the first axis that they cut about evenly, since its parts are contiguous."""
+    mapping, count = list(attr.dims_mapping), attr.mesh.count(dims)
+    lengths = [length / attr.part_count(axis) for axis, length in enumerate(shape)]
+    even = (axis for axis, length in enumerate(lengths) if length >= 8 * count or length % count == 0)
+    mapping[next(even, lengths.index(max(lengths)))] += dims
+    return mapping
+
+
+def clip_grad_norm(params: Params, max_norm: float) -> DistTensor:
+    """Scale all gradients alike, so that their joint 2-norm is at most `max_norm`.
+
+    Returns the norm before scaling, as a 0-D tensor on every rank that holds a gradient.
+    """
+    if not isinstance(max_norm, DistTensor) and not max_norm >= 0:
+        raise ArgumentError(f"max_norm must not be negative, but is {max_norm!r}")
+    params = [param for param in named(params).values() if param.grad is not None]
+    if not params:
+        raise ArgumentError("no parameter has a gradient to clip; call loss.backward() first")
+    with no_grad():
+        reduce_gradients(params, "clip_grad_norm", scatter=True)
+        grads = [param.grad for param in params]
+        norm: Any = np.sqrt(_total([sum_of_squares(g.merged()[1] if is_sparse(g) else g) for g in grads]))
+        scale = np.minimum(max_norm / (norm + 1e-6), 1.0)
+        scales: dict[Any, DistTensor] = {}
+        for param, grad in zip(params, grads, strict=True):
+            key = (grad.mesh, working_dtype(grad.dtype), grad.device)
+            if key not in scales:
+                here = moved(scale, DistAttr.replicated(grad.mesh, 0), "clip_grad_norm")
+                scales[key] = astype(here, key[1]).to(grad.device)
+            if is_sparse(grad):
+                ids, values = grad.merged()
+                param.grad = RowGradient([(ids, values * scales[key], -1)], grad._spec)
+            else:
+                grad._become(astype(ufunc_op(np.multiply).consuming((0,), grad, scales[key]), grad.dtype))  # type: ignore[attr-defined]
+        return astype(norm, np.result_type(*(key[1] for key in scales)))
+
+
+def _total(terms: list[DistTensor]) -> DistTensor:
+    """The sum of scalars on any meshes, on all of their ranks, with one reduction for each mesh."""
+    groups: dict[ProcessMesh, dict[DistAttr, list[DistTensor]]] = {}
+    device = terms[0].device
+    for term in terms:
+        on_device = term if term.device == device else term.to(device)
+        groups.setdefault(term.mesh, {}).setdefault(term.dist_attr, []).append(on_device)
+    totals = []
+    for mesh, by_layout in groups.items():
+        owed = DistAttr.replicated(mesh, 0).with_partial({dim for attr in by_layout for dim in attr.partial})
+        parts = [moved(add_n(alike), owed, "clip_grad_norm") for alike in by_layout.values()]
+        totals.append(reduced(add_n(parts), "clip_grad_norm"))
+    if len(totals) == 1:
+        return totals[0]
+    everywhere = ProcessMesh(sorted({rank for mesh in groups for rank in mesh.ranks}))
+    return add_n([moved(total, DistAttr.replicated(everywhere, 0), "clip_grad_norm") for total in totals])

@@ -1,0 +1,144 @@
+"""What all optimizers share: which rank updates which part, and the state dict."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from shardwise.comm.dtypes import HALF_FLOATS, working_dtype
+from shardwise.errors import ArgumentError, ShapeError, UsageError
+from shardwise.layout import DistAttr
+from shardwise.optim.gradients import Params, named, reduce_gradients
+from shardwise.runtime.dispatch import Function, as_tensor, live
+from shardwise.runtime.mode import no_grad
+from shardwise.runtime.ops.creation import zeros
+from shardwise.runtime.ops.elementwise import astype
+from shardwise.runtime.ops.embedding import is_sparse
+from shardwise.runtime.ops.moves import moved
+from shardwise.runtime.ops.reductions import spread
+from shardwise.runtime.tensor import DistTensor
+
+
+class Optimizer:
+    """Settings such as `lr` are attributes, and may be changed between steps."""
+
+    _update: ClassVar[Function]
+    _settings: ClassVar[tuple[str, ...]]
+    _number_count: ClassVar[int]
+    _splits_updates: ClassVar[bool]
+    """Whether replicas share the work and the state of a large parameter, and then gather the result."""
+
+    def __init__(self, params: Params, state: Mapping[str, bool]) -> None:
+        """`state` names the update's state tensors in order, and tells which of them are in use."""
+        self._params = named(params)
+        if not self._params:
+            raise ArgumentError("the optimizer got no parameters")
+        for name, param in self._params.items():
+            if param._slot is not None and param._slot.node is not None:
+                raise UsageError(
+                    f"parameter {name} was computed from other tensors, so it gets no .grad; "
+                    "use x = x.detach() and then x.requires_grad = True"
+                )
+        self._check_settings()
+        self._steps = dict.fromkeys(self._params, 0)
+        self._state: dict[str, dict[str, DistTensor | None]] = {}
+        for name, param in self._params.items():
+            used = {"remainder": param.dtype in HALF_FLOATS, **state}
+            self._state[name] = {key: _zeros_view(param) if on else None for key, on in used.items()}
+
+    @property
+    def params(self) -> list[DistTensor]:
+        return list(self._params.values())
+
+    def zero_grad(self) -> None:
+        """Drop all gradients."""
+        for param in self._params.values():
+            param.grad = None
+
+    def step(self) -> None:
+        """Update each parameter that has a gradient."""
+        with no_grad():
+            reduce_gradients(self._params.values(), "optimizer", self._splits_updates)
+            for name, param in self._params.items():
+                if param.grad is not None:
+                    self._apply(name, param, param.grad)
+
+    def _apply(self, name: str, param: DistTensor, grad: Any) -> None:
+        layout, state = grad.dist_attr, list(self._state[name].values())
+        for tensor in state:
+            if tensor is not None and (tensor.dist_attr is not layout or tensor.device != param.device):
+                tensor._become(moved(tensor.to(param.device), layout, "optimizer"))
+        dtype = working_dtype(param.dtype)
+        numbers = live(partial(self._advance, name), (self._number_count,), dtype, param.mesh, param.device)
+        ids, grad = grad.merged() if is_sparse(grad) else (None, grad)
+        home, changed = param.dist_attr, (moved(param, layout, "optimizer"), *state)
+        spent = [index for index, tensor in enumerate(changed, 3) if tensor is not None]
+        new, *new_state = self._update.consuming(spent, grad, ids, numbers, *changed, layout=layout)
+        param._become(moved(new, home, "optimizer"))
+        for tensor, value in zip(state, new_state, strict=True):
+            if tensor is not None:
+                tensor._become(value)
+
+    def _advance(self, name: str) -> Sequence[float]:
+        self._steps[name] += 1
+        return self._numbers(self._steps[name])
+
+    def _numbers(self, step: int) -> Sequence[float]:
+        """What the kernel needs for a parameter's update number `step`, counted from 1."""
+        raise NotImplementedError
+
+    def _check_settings(self) -> None:
+        for name in self._settings:
+            value = getattr(self, name)
+            if np.asarray(value).dtype.kind not in "biuf" or not np.all(np.asarray(value) >= 0):
+                raise ArgumentError(f"{name} must be a number that is not negative, but is {value!r}")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Settings, step counts and state tensors, as `sw.save` takes them. Later steps do not change it."""
+        return {
+            "settings": {name: np.asarray(getattr(self, name)).tolist() for name in self._settings},
+            "steps": dict(self._steps),
+            "state": {
+                name: {key: tensor.detach() for key, tensor in state.items() if tensor is not None}
+                for name, state in self._state.items()
+            },
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Continue from a `state_dict`, whose tensors may have any mesh and layout."""
+        if set(saved) != {"settings", "steps", "state"} or set(saved["settings"]) != set(self._settings):
+            raise ArgumentError(f"this is not the state_dict() of {type(self).__name__}")
+        if odd := set(saved["steps"]) ^ set(self._params):
+            raise ArgumentError(
+                f"the state is for other parameters: only one side has {sorted(odd)[:3]}; "
+                "give the optimizer the same ones, in the same order or under the same names"
+            )
+        changes = []
+        for name, param in self._params.items():
+            state = {key: tensor for key, tensor in self._state[name].items() if tensor is not None}
+            values = saved["state"].get(name, {})
+            if set(values) != set(state):
+                raise ArgumentError(
+                    f"parameter {name} was saved with the state {sorted(values)}, but needs {sorted(state)}; "
+                    "use the momentum and dtype that it was trained with"
+                )
+            for key, tensor in state.items():
+                value = as_tensor(values[key], param).detach()
+                if value.shape != param.shape:
+                    raise ShapeError(f"parameter {name} has shape {param.shape}, its state {value.shape}")
+                changes.append((tensor, value, param))
+        for tensor, value, param in changes:
+            layout: DistAttr = tensor.dist_attr if tensor.mesh == param.mesh else param.dist_attr
+            tensor._become(astype(moved(value, layout, "load_state_dict"), tensor.dtype).to(param.device))
+        self._steps.update({name: int(count) for name, count in saved["steps"].items()})
+        for name, value in saved["settings"].items():
+            setattr(self, name, tuple(value) if isinstance(value, list) else value)
+
+
+def _zeros_view(param: DistTensor, dtype: Any = None) -> DistTensor:
+    """Zeros that take no memory until they are first written, when it is known which part a rank needs."""
+    zero = zeros((), param.mesh, dtype=dtype or working_dtype(param.dtype), device=param.device)
+    return spread(zero, param, None)
