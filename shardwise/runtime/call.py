@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -36,7 +37,7 @@ class Site:
         """Of the first output."""
         return self.output_boxes[0]
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         """Of the first output's block."""
         return box_shape(self.output_boxes[0])
@@ -84,8 +85,9 @@ class Call:
         """
         steps = self._bind() if self._steps is None else self._steps
         for index, plan, view in steps:
-            block = blocks[index] if view is None else blocks[index].reshape(view)
-            blocks[index] = run_steps(plan, block, self.label, source)
+            if view is not None:
+                blocks[index] = blocks[index].reshape(-1)[: math.prod(view)].reshape(view)
+            blocks[index] = run_steps(plan, blocks[index], self.label, source)
         if self.kernel is None:
             return [None] * len(self.outputs)
         op, arguments = self.op, blocks

@@ -174,7 +174,9 @@ def _record(
 
 
 def _hashable(value: Any) -> Any:
-    return tuple(map(_hashable, value)) if isinstance(value, list | tuple) else value
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    return tuple(map(_hashable, value)) if type(value) in (list, tuple) else value
 
 
 def lift(operands: Sequence[Any], name: str = "this op") -> tuple[Any, ...]:

@@ -47,7 +47,8 @@ class Op:
         Only what `saves` lists (input numbers and "out"; by default all) is a tensor; the rest are specs.
     exchange(inputs, outputs, **attrs)
         is for an op that no layout makes local. Given the specs that the rule chose, it returns for some
-        inputs a Transfer that fetches the elements each rank needs.
+        inputs a Transfer that fetches the elements each rank needs. If its source has another shape than
+        the input, it describes the leading elements of each block. Such inputs cannot be saved.
     """
 
     def __init__(
@@ -68,7 +69,7 @@ class Op:
         self.rule = register_rule(name, signature, **signature_fields)
         self.kernel = kernel
         self.gradient = gradient
-        self.saves = () if exchange else saves
+        self.saves = () if exchange and saves is None else saves
         self.dtype = dtype
         self.exchange = exchange
         self.overwrites = overwrites
