@@ -88,6 +88,7 @@ _LAZY = {
     "explain": "graph:",
     "auto_shard": "graph:",
     "complete": "graph:",
+    "shapes_only": "graph:",
     "annotate": "graph:",
 }
 

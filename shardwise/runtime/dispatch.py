@@ -150,8 +150,9 @@ def _record(
             saved.append(operand)
         elif saves is not None and index not in saves:
             saved.append(call.inputs[index] if op.exchange else call.ready[index])
-        elif operand._spec.gathered is not None:
+        elif operand._spec.gathered is not None or op.exchange:
             # A fully sharded parameter is gathered again in backward, not kept whole until then.
+            # What an exchange fetched is not a tensor.
             saved.append(operand.detach())
         else:
             saved.append(DistTensor(blocks[index], call.ready[index]))  # type: ignore[arg-type]

@@ -48,7 +48,7 @@ class Op:
     exchange(inputs, outputs, **attrs)
         is for an op that no layout makes local. Given the specs that the rule chose, it returns for some
         inputs a Transfer that fetches the elements each rank needs. If its source has another shape than
-        the input, it describes the leading elements of each block. Such inputs cannot be saved.
+        the input, it describes the leading elements of each block.
     """
 
     def __init__(

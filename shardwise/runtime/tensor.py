@@ -142,14 +142,10 @@ class DistTensor:
     @property
     def grad(self) -> Any:
         """What `backward` has accumulated for this leaf, or None."""
-        if mode.tracer is not None:
-            mode.tracer.will_change(self)
         return None if self._slot is None else self._slot.grad
 
     @grad.setter
     def grad(self, gradient: Any) -> None:
-        if mode.tracer is not None:
-            mode.tracer.will_change(self)
         if gradient is not None:
             if self._slot is None or self._slot.node is not None:
                 raise UsageError("only a tensor made with requires_grad=True keeps a gradient")
@@ -169,8 +165,6 @@ class DistTensor:
 
     def _become(self, other: DistTensor) -> None:
         """Take another tensor's value and layout, and its history if one was recorded."""
-        if mode.tracer is not None:
-            mode.tracer.will_change(self)
         self._block = other._block
         if other._spec.attr is not self._spec.attr or self._spec.gathered is None:
             self._spec = other._spec

@@ -144,11 +144,11 @@ def setitem(x: DistTensor, key: Any, value: Any) -> None:
             "assign in one step, as in x[2, 0] = v, or call .copy() first"
         )
     check_writable(x)
-    parsed, values = _parse(key, x.shape), _as_values(value, x)
+    parsed, values, layout = _parse(key, x.shape), _as_values(value, x), x.dist_attr
     if not parsed.arrays:
         x._become(_with_block(x, parsed.basic, values))
     elif parsed.basic == whole(x.shape):
-        x._become(moved(_with_picks(x, parsed, values), x.dist_attr, "setitem"))
+        x._become(moved(_with_picks(x, parsed, values), layout, "setitem"))
     else:
         x._become(_with_block(x, parsed.basic, _with_picks(sliced(x, index=parsed.basic), parsed, values)))
 
