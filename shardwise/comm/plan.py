@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, reduce
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from shardwise.comm.tiling import (
     Parts,
     Region,
     indices_over,
+    kept_lengths,
     positions_in,
     shared_counts,
     shared_regions,
@@ -105,7 +106,16 @@ def transfer_cost(transfer: Transfer) -> int:
 
 
 def reshard_cost(source: TensorSpec, target: DistAttr) -> int:
-    return 0 if target is source.attr else transfer_cost(Transfer(source, target))
+    """`transfer_cost` for a plain reshard. The solver asks often, so the usual case makes no plan."""
+    attr, mesh = source.attr, target.mesh
+    if target is attr:
+        return 0
+    if attr.partial or target.partial or attr.mesh != mesh or not source.shape:
+        return transfer_cost(Transfer(source, target))
+    axes = zip(source.shape, attr.dims_mapping, target.dims_mapping, strict=True)
+    kept = reduce(np.multiply, [kept_lengths(mesh.shape, *axis) for axis in axes])
+    wanted = source.size * mesh.size() // mesh.count(target.sharded_dims)
+    return (wanted - int(kept.sum())) * source.dtype.itemsize
 
 
 @lru_cache(maxsize=512)
@@ -121,8 +131,8 @@ def _stages(transfer: Transfer) -> tuple[_Reduce | _Exchange, ...]:
     middle = start
     if transfer.held is None:
         middle = _after_reduction(transfer.source.shape, start, owed, target, plain and same_grid)
-    reduce = _Reduce(transfer, middle, owed)
-    return (reduce,) if plain and middle is target else (reduce, _Exchange(transfer, middle))
+    reduction = _Reduce(transfer, middle, owed)
+    return (reduction,) if plain and middle is target else (reduction, _Exchange(transfer, middle))
 
 
 def _same_grid(source: DistAttr, target: DistAttr) -> bool:
@@ -238,6 +248,7 @@ class _Exchange:
         wanted = int(self.after.volumes[self.active].sum()) // source.mesh.count(self.padded)
         self.total = wanted - int(own[self.active].sum())
 
+    @cached_property
     def _pattern(self) -> tuple[str, tuple[int, ...]]:
         """The kind of exchange, and the dims of the source's mesh that it crosses."""
         source, target = self.before.attr, self.after.attr
@@ -284,7 +295,11 @@ class _Exchange:
                 received += int(counts[position]) * (peer != rank)
         keep = (sends.pop(rank), receives.pop(rank)) if rank in sends else None
 
-        kind, dims = self._pattern()
+        # Peers that want the same region come in a row, so that it is packed once.
+        peers = sorted(
+            {*sends, *receives}, key=lambda peer: ([cut.start for cut in sends.get(peer, ())], peer)
+        )
+        kind, dims = self._pattern
         if self.same_grid:
             group = before.mesh.group(rank, dims)
         else:
@@ -295,9 +310,7 @@ class _Exchange:
             mesh_dims=_names(before.attr, dims),
             group=group,
             rank=rank,
-            messages=tuple(
-                Message(peer, sends.get(peer), receives.get(peer)) for peer in sorted({*sends, *receives})
-            ),
+            messages=tuple(Message(peer, sends.get(peer), receives.get(peer)) for peer in peers),
             keep=keep,
             shape=None if block is None else box_shape(block),
             reduction=self.fill,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
 
@@ -61,6 +62,18 @@ def _indices_over(shape: Shape, dims: tuple[int, ...]) -> np.ndarray:
     return index.reshape(-1)
 
 
+@lru_cache(maxsize=512)
+def kept_lengths(mesh_shape: Shape, length: int, old: tuple[int, ...], new: tuple[int, ...]) -> np.ndarray:
+    """For every rank, how much of an axis it holds both when the mesh dims `old` split it and when `new` do."""
+    starts, stops = [], []
+    for dims in (old, new):
+        index, count = _indices_over(mesh_shape, dims), math.prod([mesh_shape[dim] for dim in dims])
+        edges = np.array([*(part.start for part in parts(length, count)), length])
+        starts.append(edges[index])
+        stops.append(edges[1:][index])
+    return np.maximum(np.minimum(*stops) - np.maximum(*starts), 0)
+
+
 @lru_cache(maxsize=64)
 def positions_in(mesh: ProcessMesh, other: ProcessMesh) -> np.ndarray:
     """Where each rank of `other` stands in `mesh`; -1 if it is not in it."""
@@ -70,9 +83,10 @@ def positions_in(mesh: ProcessMesh, other: ProcessMesh) -> np.ndarray:
 def shared_counts(held: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """How many elements pairs of spans have in common. Held spans have stride 1."""
     first, stride, count = wanted
-    low = np.clip(-((first - held[0]) // stride), 0, count)
-    high = np.clip(-((first - held[0] - held[2]) // stride), 0, count)
-    return (high - low).prod(axis=0)
+    ahead = first - held[0]
+    low = np.maximum(-(ahead // stride), 0)
+    high = np.minimum(-((ahead - held[2]) // stride), count)
+    return np.maximum(high - low, 0).prod(axis=0)
 
 
 def shared_regions(held: Box, wanted: Box) -> tuple[Region, Region]:

@@ -72,10 +72,11 @@ class Rule:
             spec and attr and spec.with_attr(attr.reduced()) for spec, attr in zip(specs, ready, strict=True)
         ]
         backward = gradient_signature(signature, specs)
-        dtypes = [spec and spec.dtype for spec in specs]
+        dtypes = [spec and spec.dtype for spec in specs] + [None] * len(signature.outputs)
         choice = solve(backward, mesh, given + _flatten(output_grads), dtypes, Choice(forward.splits))
         wanted, results = layouts(backward, mesh, choice)
-        return SpmdInfo(_nest(wanted, [*inputs, *output_grads]), _nest(results, inputs))
+        nested = _nest(wanted, inputs) + _nest(wanted[len(specs) :], output_grads)
+        return SpmdInfo(nested, _nest(results, inputs))
 
     def _read(
         self, inputs: Sequence[Any], outputs: Sequence[Any] | None, attrs: dict[str, Any]
@@ -98,6 +99,8 @@ class Rule:
 
 
 RULES: dict[str, Rule] = {}
+# Rules have NumPy's names; these are Paddle's.
+_ALIASES = {"concat": "concatenate"}
 
 
 def register_rule(
@@ -118,6 +121,8 @@ def register_rule(
 
 
 def get_rule(name: str) -> Rule:
+    """The rule of a built-in or user-defined op, or one that `register_rule` added."""
+    name = name if name in RULES else _ALIASES.get(name, name)
     if name not in RULES:
         close = " or ".join(map(repr, difflib.get_close_matches(name, RULES)))
         advice = f"did you mean {close}?" if close else "sw.rules.register_rule adds one"
@@ -144,6 +149,8 @@ def _output_dtypes(signature: Signature, specs: Sequence[TensorSpec | None]) -> 
 
 
 def _flatten(entries: Sequence[Any]) -> list[TensorSpec | None]:
+    if not isinstance(entries, list | tuple):
+        raise ArgumentError(f"a rule takes a list of inputs and a list of outputs, not {entries!r}")
     flat: list[TensorSpec | None] = []
     for entry in entries:
         if isinstance(entry, list | tuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -91,13 +92,8 @@ class _Search:
         dtypes: Sequence[np.dtype | None],
         pinned: Choice,
     ) -> None:
-        self.signature, self.mesh, self.specs, self.dtypes, self.pinned = (
-            signature,
-            mesh,
-            specs,
-            dtypes,
-            pinned,
-        )
+        self.signature, self.mesh, self.pinned = signature, mesh, pinned
+        self.specs, self.dtypes = specs, dtypes
         self.wishes: dict[Factor | None, set[tuple[int, ...]]] = {}
         self.claims: dict[int, list[Factor | None]] = {}
         self.sizes: dict[Factor, int] = {}
@@ -118,10 +114,15 @@ class _Search:
 
     def run(self) -> Choice:
         choice = self._undisputed()
-        disputed = sorted({*self.claims, *self.partial} - choice.dims())
+        in_use = {*self.claims, *self.partial} - self.pinned.dims()
+        disputed = sorted(in_use - choice.dims())
+        conflict = any(dim in self.claims for dim in disputed)
         for at in range(0, len(disputed), _DIMS_AT_ONCE):
-            candidates = list(self._extensions(choice, disputed[at : at + _DIMS_AT_ONCE]))
-            choice = candidates[0] if len(candidates) == 1 else min(candidates, key=self._price)
+            choice = self._cheapest(list(self._extensions(choice, disputed[at : at + _DIMS_AT_ONCE])))
+        can_reopen = conflict and len(disputed) < len(in_use) <= _DIMS_AT_ONCE
+        if can_reopen and self._moved(layouts(self.signature, self.mesh, choice)[0]):
+            # Once shards have to move, moving undisputed ones with them can be cheaper still.
+            choice = self._cheapest([choice, *self._extensions(self.pinned, sorted(in_use))])
         return choice
 
     def _undisputed(self) -> Choice:
@@ -191,19 +192,31 @@ class _Search:
             kinds.add(self.signature.reduction)
         return len(kinds) <= 1
 
-    def _price(self, choice: Choice) -> tuple[int, int, int]:
-        """Bytes now and still owed; then bytes now; then the work of the busiest rank."""
-        inputs, outputs = layouts(self.signature, self.mesh, choice)
-        now = sum(reshard_cost(s, attr) for s, attr in zip(self.specs, inputs, strict=True) if s and attr)
-        owed = sum(
+    def _cheapest(self, candidates: list[Choice]) -> Choice:
+        """By bytes now and still owed; then by bytes now; then by the work of the busiest rank."""
+        best, lowest = candidates[0], None
+        for choice in candidates if len(candidates) > 1 else ():
+            inputs, outputs = layouts(self.signature, self.mesh, choice)
+            now = self._moved(inputs)
+            if lowest is None or now <= lowest[0]:
+                price = (now + self._owed(outputs), now, self._work(choice))
+                if lowest is None or price < lowest:
+                    best, lowest = choice, price
+        return best
+
+    def _moved(self, inputs: list[DistAttr | None]) -> int:
+        return sum([reshard_cost(s, attr) for s, attr in zip(self.specs, inputs, strict=True) if s and attr])
+
+    def _owed(self, outputs: list[DistAttr | None]) -> int:
+        return sum(
             reshard_cost(TensorSpec(shape, attr, dtype), attr.reduced())
             for shape, attr, dtype in zip(self.signature.shapes, outputs, self.dtypes, strict=True)
             if attr is not None and shape is not None and attr.partial
         )
-        work = 1
-        for factor, size in self.sizes.items():
-            work *= -(-size // self.mesh.count(choice.splits.get(factor, ())))
-        return now + owed, now, work
+
+    def _work(self, choice: Choice) -> int:
+        counts = {factor: self.mesh.count(dims) for factor, dims in choice.splits.items()}
+        return math.prod([-(-size // counts.get(factor, 1)) for factor, size in self.sizes.items()])
 
 
 def solve_backward(signature: Signature, mesh: ProcessMesh, outputs: Sequence[TensorSpec | None]) -> Choice:
@@ -215,18 +228,29 @@ def solve_backward(signature: Signature, mesh: ProcessMesh, outputs: Sequence[Te
 
 
 def gradient_signature(signature: Signature, inputs: Sequence[TensorSpec | None]) -> Signature:
-    """From the inputs and the outputs' gradients to the inputs' gradients."""
+    """From the inputs and the outputs' gradients to the inputs' gradients, followed by absent outputs."""
     everything = factors_of(signature.inputs + signature.outputs)
-    # An addend's gradient is its output's, whatever else the op splits.
-    sources = {index: factors_of([signature.outputs[out]]) for index, out in signature.addends.items()}
-    first_gradient = len(signature.inputs)
+    # Ranks that split a factor which an output ignores all compute that output. Its gradient must count
+    # once, so it is made partial there, as the addend of an absent output.
+    ignored = [
+        everything - reduced - factors_of([axes])
+        for axes, reduced in zip(signature.outputs, signature.reduced_factors(), strict=True)
+    ]
+    gradients = range(len(signature.inputs), len(signature.inputs) + len(signature.outputs))
     return Signature(
         signature.inputs + signature.outputs,
-        signature.inputs,
-        tuple(spec and spec.shape for spec in inputs),
-        linear=(tuple(range(first_gradient, first_gradient + len(signature.outputs))),),
-        reduced=tuple(
-            sources.get(index, everything) - factors_of([axes]) for index, axes in enumerate(signature.inputs)
+        signature.inputs + (None,) * len(gradients),
+        tuple(spec and spec.shape for spec in inputs) + (None,) * len(gradients),
+        linear=(tuple(gradients),),
+        reduced=(
+            *(
+                ignored[signature.addends[index]]
+                if index in signature.addends
+                else everything - factors_of([axes])
+                for index, axes in enumerate(signature.inputs)
+            ),
+            *ignored,
         ),
+        addends={index: index for index, factors in zip(gradients, ignored, strict=True) if factors},
         relocates=signature.relocates,
     )
