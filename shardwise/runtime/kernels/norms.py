@@ -1,0 +1,55 @@
+"""Layer norm and RMS norm over the axes from `axis` on. RMS norm is layer norm with no mean taken off."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from shardwise.comm.devices import Array
+from shardwise.comm.dtypes import working_dtype
+from shardwise.runtime.kernels.tuning import tunable
+
+
+def _matrix(x: Array, axis: int, dtype: np.dtype) -> Array:
+    """With one row for each set of elements that is normalized together."""
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])).astype(dtype, copy=False)
+
+
+def _row_means(matrix: Array) -> Array:
+    return matrix.sum(axis=1, keepdims=True) / max(matrix.shape[1], 1)
+
+
+@tunable
+def normalize(
+    x: Array, weight: Array, bias: Array, *, axis: int, eps: float, centered: bool, dtype: np.dtype
+) -> tuple[Array, Array | None, Array]:
+    """The result as `dtype`, each row's mean if `centered`, and the reciprocal of its deviation."""
+    working = working_dtype(dtype)
+    rows, mean = _matrix(x, axis, working), None
+    if centered:
+        mean = _row_means(rows)
+        rows, mean = rows - mean, mean.reshape(x.shape[:axis])
+    rstd = 1 / np.sqrt(_row_means(rows * rows) + eps)
+    rows = rows * rstd
+    if weight is not None:
+        rows *= _matrix(weight, 0, working)
+    if bias is not None:
+        rows += _matrix(bias, 0, working)
+    return rows.reshape(x.shape).astype(dtype, copy=False), mean, rstd.reshape(x.shape[:axis])
+
+
+@tunable
+def normalize_gradient(
+    x: Array, g: Array, weight: Array, mean: Array, rstd: Array, *, axis: int
+) -> tuple[Array, Array, Array]:
+    """Of x in its dtype; of the weight and the bias, flat and in the dtype of `rstd`."""
+    rows, g = _matrix(x, axis, rstd.dtype), _matrix(g, axis, rstd.dtype)
+    rstd = rstd.reshape(-1, 1)
+    normal = (rows if mean is None else rows - mean.reshape(-1, 1)) * rstd
+    scaled = g if weight is None else g * _matrix(weight, 0, rstd.dtype)
+    dx = scaled - normal * _row_means(scaled * normal)
+    if mean is not None:
+        dx -= _row_means(scaled)
+    dx *= rstd
+    return dx.reshape(x.shape).astype(x.dtype, copy=False), (g * normal).sum(axis=0), g.sum(axis=0)
