@@ -27,13 +27,9 @@ def _logistic(x: Array) -> Array:
 
 
 def _normal_cdf(x: Array) -> Array:
-    if x.dtype.itemsize > 8:
-        x = x.astype(np.float64)
-    if array_module(x) is np:
-        from scipy.special import ndtr
-    else:
-        from cupyx.scipy.special import ndtr  # type: ignore[no-redef]
-    return ndtr(x)
+    from scipy.special import ndtr
+
+    return ndtr(x.astype(np.float64) if x.dtype.itemsize > 8 else x)
 
 
 def _gelu_logit(x: Array) -> Array:

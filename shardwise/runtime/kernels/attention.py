@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from shardwise.comm.devices import Array, array_module
-from shardwise.runtime.kernels.activations import peak, widened
+from shardwise.runtime.kernels.activations import peak, softmax_gradient, widened
+from shardwise.runtime.kernels.products import product
 from shardwise.runtime.kernels.tuning import tunable
 
 
@@ -22,25 +23,29 @@ def _grouped(x: Array, k: Array) -> Array:
     return widened(x).reshape(batch, k.shape[1], heads // k.shape[1] * length, size)
 
 
+def _times(x: Array, y: Array) -> Array:
+    return product(x, y, dtype=x.dtype)
+
+
 def _against(x: Array, k: Array) -> Array:
-    return (_grouped(x, k) @ widened(k).swapaxes(2, 3)).reshape(*x.shape[:3], k.shape[2])
+    return _times(_grouped(x, k), k.swapaxes(2, 3)).reshape(*x.shape[:3], k.shape[2])
 
 
 def _mix(weights: Array, v: Array) -> Array:
-    return (_grouped(weights, v) @ widened(v)).reshape(*weights.shape[:3], v.shape[3])
+    return _times(_grouped(weights, v), v).reshape(*weights.shape[:3], v.shape[3])
 
 
-def _weights(q: Array, k: Array, mask: Array, scale: float, diagonal: int | None) -> Array:
-    """A query that sees no key has weights of zero."""
-    xp = array_module(q)
-    scores = _against(q, k)
+@tunable
+def weigh(scores: Array, mask: Array, *, scale: float, diagonal: int | None) -> Array:
+    """The masked softmax of `scores`, which are overwritten. A query that sees no key has weights of zero."""
+    xp, (queries, keys) = array_module(scores), scores.shape[2:]
     scores *= scale
     if mask is not None and mask.dtype == bool:
         xp.copyto(scores, -np.inf, where=~mask)
     elif mask is not None:
         scores += widened(mask)
-    if diagonal is not None and diagonal < k.shape[2] - 1:
-        xp.copyto(scores, -np.inf, where=~xp.tri(q.shape[2], k.shape[2], diagonal, bool))
+    if diagonal is not None and diagonal < keys - 1:
+        xp.copyto(scores, -np.inf, where=~xp.tri(queries, keys, diagonal, bool))
     with np.errstate(over="ignore"):
         scores -= peak(scores, axis=(3,))
     np.exp(scores, out=scores)
@@ -50,19 +55,17 @@ def _weights(q: Array, k: Array, mask: Array, scale: float, diagonal: int | None
 
 
 def _through_softmax(weights: Array, g: Array, v: Array, keep: Array) -> Array:
-    result = _against(g, v)
+    dweights = _against(g, v)
     if keep is not None:
-        result *= keep
-    result -= (result * weights).sum(axis=3, keepdims=True)
-    result *= weights
-    return result
+        dweights *= keep
+    return softmax_gradient(weights, dweights, axis=3)
 
 
 @tunable
 def attend(
     q: Array, k: Array, v: Array, mask: Array, keep: Array, *, scale: float, diagonal: int | None
 ) -> Array:
-    weights = _weights(q, k, mask, scale, diagonal)
+    weights = weigh(_against(q, k), mask, scale=scale, diagonal=diagonal)
     return _mix(weights if keep is None else weights * keep, v).astype(q.dtype, copy=False)
 
 
@@ -71,16 +74,16 @@ def attend_gradient(
     q: Array, k: Array, v: Array, mask: Array, keep: Array, g: Array, *, scale: float, diagonal: int | None
 ) -> tuple[Array, Array, Array]:
     """Of q, k and v; in float32 for 16-bit floats, since those of k and v may be terms of a sum."""
-    weights = _weights(q, k, mask, scale, diagonal)
+    weights = weigh(_against(q, k), mask, scale=scale, diagonal=diagonal)
     dscores = _through_softmax(weights, g, v, keep)
     dscores *= scale
     kept = weights if keep is None else weights * keep
-    dk = _grouped(dscores, k).swapaxes(2, 3) @ _grouped(q, k)
-    return _mix(dscores, k), dk, _grouped(kept, v).swapaxes(2, 3) @ _grouped(g, v)
+    dk = _times(_grouped(dscores, k).swapaxes(2, 3), _grouped(q, k))
+    return _mix(dscores, k), dk, _times(_grouped(kept, v).swapaxes(2, 3), _grouped(g, v))
 
 
 def scores_gradient(
     q: Array, k: Array, v: Array, mask: Array, keep: Array, g: Array, **options: Any
 ) -> Array:
     """Which is that of an additive mask, before its broadcast axes are summed."""
-    return _through_softmax(_weights(q, k, mask, **options), g, v, keep)
+    return _through_softmax(weigh(_against(q, k), mask, **options), g, v, keep)

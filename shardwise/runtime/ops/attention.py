@@ -48,8 +48,12 @@ def _mask_axes(mask: Shape | None, scores: Shape) -> tuple[Any, ...] | None:
         return None
     lacking = 4 - len(mask)
     if lacking < 0 or any(given not in (1, full) for given, full in zip(mask, scores[lacking:], strict=True)):
-        raise ShapeError(f"a mask of shape {mask} does not broadcast to (batch, heads, queries, keys) = {scores}")
-    return tuple(_QUERIES[axis] if length == scores[axis] else None for axis, length in enumerate(mask, lacking))
+        raise ShapeError(
+            f"a mask of shape {mask} does not broadcast to (batch, heads, queries, keys) = {scores}"
+        )
+    return tuple(
+        _QUERIES[axis] if length == scores[axis] else None for axis, length in enumerate(mask, lacking)
+    )
 
 
 def _signature(
@@ -61,7 +65,9 @@ def _signature(
     return Signature(inputs, (_QUERIES,), ((*q[:3], v[3]),))
 
 
-def _scores_gradient_signature(q: Shape, k: Shape, v: Shape, mask: Any, keep: Any, g: Shape, **_: Any) -> Signature:
+def _scores_gradient_signature(
+    q: Shape, k: Shape, v: Shape, mask: Any, keep: Any, g: Shape, **_: Any
+) -> Signature:
     inputs = (*_signature(q, k, v, mask, keep).inputs, _QUERIES)
     return Signature(inputs, (_QUERIES,), ((*q[:3], k[2]),), linear=((5,),))
 
@@ -100,7 +106,10 @@ def _runs(site: Site) -> Iterator[tuple[slice, slice]]:
     while at < heads.stop:
         whole_groups = 0 if at % group else (heads.stop - at) // group
         stop = at + whole_groups * group if whole_groups else min(heads.stop, (at // group + 1) * group)
-        yield slice(at - heads.start, stop - heads.start), slice(at // group - first, -(-stop // group) - first)
+        yield (
+            slice(at - heads.start, stop - heads.start),
+            slice(at // group - first, -(-stop // group) - first),
+        )
         at = stop
 
 
@@ -170,7 +179,11 @@ _inputs_gradient = _Gradient(
     "attention_grad", _gradient_signature, _gradient_kernel, dtype=_wide, exchange=_fetch_heads
 )
 _mask_gradient = Function(
-    "attention_mask_grad", _scores_gradient_signature, _scores_gradient_kernel, dtype=_wide, exchange=_fetch_heads
+    "attention_mask_grad",
+    _scores_gradient_signature,
+    _scores_gradient_kernel,
+    dtype=_wide,
+    exchange=_fetch_heads,
 )
 
 

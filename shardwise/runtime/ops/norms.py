@@ -45,7 +45,9 @@ def _layer_norm_signature(
     return Signature((axes, _whole(scale), _whole(bias)), (axes, rows, rows), (x, per_row, per_row))
 
 
-def _rms_norm_signature(x: Shape, scale: Shape | None = None, *, eps: float = 1e-6, axis: int = -1) -> Signature:
+def _rms_norm_signature(
+    x: Shape, scale: Shape | None = None, *, eps: float = 1e-6, axis: int = -1
+) -> Signature:
     rows, axes = _split(x, axis, scale)
     return Signature((axes, _whole(scale)), (axes, rows), (x, x[: len(rows)]))
 
@@ -91,7 +93,9 @@ def _dtypes(*inputs: Any, **_: Any) -> tuple[np.dtype, ...]:
     return (dtype, *[working_dtype(dtype)] * (len(inputs) - 1))
 
 
-@define_op("layer_norm", _layer_norm_signature, dtype=_dtypes, gradient=_layer_norm_gradient, saves=(0, 1, "out"))
+@define_op(
+    "layer_norm", _layer_norm_signature, dtype=_dtypes, gradient=_layer_norm_gradient, saves=(0, 1, "out")
+)
 def _layer_norm(x: Array, scale: Array, bias: Array, *, eps: float, axis: int, site: Site) -> Any:
     """The result, the mean and the reciprocal of the standard deviation."""
     return norms.normalize(x, scale, bias, axis=axis, eps=eps, centered=True, dtype=site.outputs[0].dtype)
@@ -100,7 +104,9 @@ def _layer_norm(x: Array, scale: Array, bias: Array, *, eps: float, axis: int, s
 @define_op("rms_norm", _rms_norm_signature, dtype=_dtypes, gradient=_rms_norm_gradient)
 def _rms_norm(x: Array, scale: Array, *, eps: float, axis: int, site: Site) -> Any:
     """The result and the reciprocal of the root mean square."""
-    return norms.normalize(x, scale, None, axis=axis, eps=eps, centered=False, dtype=site.outputs[0].dtype)[::2]
+    return norms.normalize(x, scale, None, axis=axis, eps=eps, centered=False, dtype=site.outputs[0].dtype)[
+        ::2
+    ]
 
 
 def _normalized(name: str, x: Any, parameters: tuple[Any, ...], eps: float, axis: int) -> DistTensor:
