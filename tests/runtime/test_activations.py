@@ -141,3 +141,25 @@ def test_layer_norm_is_stable_with_a_large_mean():
 def test_bad_input_is_named(call, message):
     with pytest.raises(sw.ShardwiseError, match=message):
         call(sw.ones((2, 3), sw.init_mesh()))
+
+
+@pytest.mark.ranks(1, 3, 4)
+def test_dropout_drops_the_same_elements_in_every_layout():
+    array = sample((6, 10))
+    alone = sw.shard_tensor(array, sw.ProcessMesh([0]), None)
+    expected = sw.dropout(alone, 0.25, rng=sw.random.default_rng(7)).numpy(everywhere=True)
+    kept = expected != 0
+    assert 35 < kept.sum() < 55
+    for layout in all_layouts(world_meshes()[-1], 2):
+        x = distribute(array, layout, requires_grad=True)
+        out = sw.dropout(x, 0.25, rng=sw.random.default_rng(7))
+        out.sum().backward()
+        assert_same(out, array * kept / 0.75)
+        assert_same(x.grad, kept / 0.75)
+
+
+def test_dropout_of_nothing_and_of_everything():
+    x, rng = sw.shard_tensor(np.array([1, np.inf]), sw.init_mesh(), None), sw.random.default_rng(0)
+    assert_same(sw.dropout(x, 0), [1, np.inf])
+    with np.errstate(invalid="ignore"):
+        assert_same(sw.dropout(x, 1, rng=rng), [0.0, 0.0])

@@ -139,3 +139,21 @@ def test_dtype_is_kept(dtype):
 def test_bad_input_is_named(shapes, options, message):
     with pytest.raises(sw.ShardwiseError, match=message):
         sw.attention(*(sw.ones(shape, sw.init_mesh()) for shape in shapes), **options)
+
+
+@pytest.mark.ranks(2)
+def test_dropout_acts_on_the_weights_as_the_public_function_does():
+    arrays = operands(3, 3)
+
+    def by_hand(q, k, v, *, dropout, rng):
+        return sw.dropout(sw.softmax(sw.matmul(q, k, trans_y=True) / 2), dropout, rng=rng) @ v
+
+    for axis in range(3):
+        results = []
+        for function in (sw.attention, by_hand):
+            tensors = [distribute(array, sharded(axis), requires_grad=True) for array in arrays[:3]]
+            out = function(*tensors, dropout=0.4, rng=sw.random.default_rng(1))
+            out.backward(arrays[3])
+            results.append([out, *(tensor.grad for tensor in tensors)])
+        for actual, expected in zip(*results, strict=True):
+            assert_same(actual, expected.numpy())

@@ -11,8 +11,9 @@ import numpy as np
 from shardwise.comm.devices import Array
 from shardwise.comm.dtypes import is_float, working_dtype
 from shardwise.errors import ArgumentError, DTypeError
-from shardwise.layout import DistAttr, Shape, normalize_axes, normalize_axis
+from shardwise.layout import Shape, normalize_axes, normalize_axis
 from shardwise.rules import Signature
+from shardwise.runtime import random
 from shardwise.runtime.dispatch import Function, define_op
 from shardwise.runtime.kernels import activations
 from shardwise.runtime.op import like_first
@@ -156,14 +157,13 @@ _dropout: Function = Function(
 def check_dropout(p: Any, rng: Any, name: str) -> None:
     if not isinstance(p, Real) or not 0 <= float(p) <= 1:
         raise ArgumentError(f"{name}: the probability of dropping lies between 0 and 1, but got {p!r}")
-    if p and (isinstance(rng, np.random.Generator) or not hasattr(rng, "uniform")):
+    if p and not isinstance(rng, random.Generator):
         raise ArgumentError(f"{name}: dropping needs rng=sw.random.default_rng(seed), but got {rng!r}")
 
 
-def survivors(shape: Shape, layout: DistAttr, device: str, p: float, rng: Any) -> tuple[DistTensor, float]:
-    """Which elements dropout keeps, and the factor on them that preserves the mean."""
-    noise = rng.uniform(shape, layout.mesh, layout, dtype=np.float32, device=device)
-    return noise >= float(p), 1 / (1 - float(p)) if p < 1 else 0.0
+def survivors(like: Any, p: float, rng: Any) -> tuple[DistTensor, float]:
+    """Which elements of a tensor or spec dropout keeps, and the factor on them that preserves the mean."""
+    return random.bernoulli_like(rng, like, 1 - float(p)), 1 / (1 - float(p)) if p < 1 else 0.0
 
 
 def dropout(x: DistTensor, p: float, *, rng: Any = None) -> DistTensor:
@@ -175,4 +175,4 @@ def dropout(x: DistTensor, p: float, *, rng: Any = None) -> DistTensor:
     check_dropout(p, rng, "dropout")
     if not p:
         return x.copy()
-    return _dropout(x, *survivors(x.shape, x.dist_attr.reduced(), x.device, p, rng))
+    return _dropout(x, *survivors(x, p, rng))

@@ -14,7 +14,7 @@ from shardwise.comm.devices import Array, array_module
 from shardwise.comm.dtypes import is_float, working_dtype
 from shardwise.comm.plan import Transfer
 from shardwise.errors import ArgumentError, DTypeError, ShapeError
-from shardwise.layout import DistAttr, Shape, box_shape
+from shardwise.layout import DistAttr, Shape, TensorSpec, box_shape
 from shardwise.layout.splits import parts
 from shardwise.rules import Signature
 from shardwise.runtime.call import Call, Site
@@ -245,5 +245,5 @@ def attention(
         return _attention(q, k, v, mask, None, causal=bool(causal), scale=float(scale))
     _check_shapes(q.shape, k.shape, v.shape)
     layout = DistAttr.of(q.mesh, (*q.dist_attr.dims_mapping[:3], ()))
-    keep, factor = survivors((*q.shape[:3], k.shape[2]), layout, q.device, dropout, rng)
+    keep, factor = survivors(TensorSpec((*q.shape[:3], k.shape[2]), layout, bool, q.device), dropout, rng)
     return astype(_attention(q, k, v, mask, keep, causal=bool(causal), scale=float(scale)) * factor, q.dtype)
