@@ -64,7 +64,7 @@ def _indices_over(shape: Shape, dims: tuple[int, ...]) -> np.ndarray:
 
 @lru_cache(maxsize=512)
 def kept_lengths(mesh_shape: Shape, length: int, old: tuple[int, ...], new: tuple[int, ...]) -> np.ndarray:
-    """For every rank, how much of an axis it holds both when the mesh dims `old` split it and when `new` do."""
+    """For every rank, how much of an axis it holds under both the mesh dims `old` and `new`."""
     starts, stops = [], []
     for dims in (old, new):
         index, count = _indices_over(mesh_shape, dims), math.prod([mesh_shape[dim] for dim in dims])

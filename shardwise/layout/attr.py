@@ -36,6 +36,8 @@ class DistAttr:
     ) -> DistAttr:
         if not isinstance(mesh, ProcessMesh):
             raise LayoutError(f"expected a ProcessMesh, as sw.init_mesh() returns, but got {mesh!r}")
+        if not isinstance(dims_mapping, Iterable):
+            raise LayoutError(f"dims_mapping is a list with one entry for each axis, not {dims_mapping!r}")
         mapping = tuple(_axis_dims(mesh, entry) for entry in dims_mapping)
         ops = partial.items() if isinstance(partial, Mapping) else ((dim, "sum") for dim in partial)
         owed = {mesh.dim(dim): Partial(op).op for dim, op in ops}
@@ -152,6 +154,8 @@ def as_attr(placements: PlacementsLike, mesh: ProcessMesh, ndim: int) -> DistAtt
 def _one_per_dim(placements: Any, mesh: ProcessMesh) -> Sequence[Any]:
     if placements is None or isinstance(placements, Mapping):
         named = {mesh.dim(name): placement for name, placement in (placements or {}).items()}
+        if len(named) != len(placements or ()):
+            raise LayoutError(f"{placements} gives a mesh dim twice, by name and by number")
         return [named.get(dim, Replicate()) for dim in range(mesh.ndim)]
     listed = placements if isinstance(placements, list | tuple) else [placements]
     if len(listed) != mesh.ndim:

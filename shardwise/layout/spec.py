@@ -41,11 +41,11 @@ class TensorSpec:
         device: str = "cpu",
         gathered: DistAttr | None = None,
     ) -> TensorSpec:
+        if not isinstance(attr, DistAttr):
+            raise LayoutError(f"a TensorSpec takes a shape and a DistAttr, but got {attr!r}")
         key = (tuple(map(operator.index, shape)), attr, np.dtype(dtype), device, gathered)
         spec = cls._interned.get(key)
         if spec is None:
-            if not isinstance(attr, DistAttr):
-                raise LayoutError(f"a TensorSpec takes a shape and a DistAttr, but got {attr!r}")
             if len(as_shape(key[0])) != attr.ndim:
                 raise LayoutError(f"shape {key[0]} has {len(key[0])} axes, but dims_mapping has {attr.ndim}")
             spec = cls._interned[key] = object.__new__(cls)

@@ -28,7 +28,7 @@ class SpmdInfo:
 
 
 class Rule:
-    """An entry of `inputs` or `outputs` is a TensorSpec, a list of them or None; answers keep that nesting."""
+    """An entry of `inputs` or `outputs` is a TensorSpec, a list of them or None. Answers nest alike."""
 
     def __init__(self, name: str, signature: SignatureFunction) -> None:
         self.name = name
@@ -99,8 +99,6 @@ class Rule:
 
 
 RULES: dict[str, Rule] = {}
-# Rules have NumPy's names; these are Paddle's.
-_ALIASES = {"concat": "concatenate"}
 
 
 def register_rule(
@@ -122,7 +120,6 @@ def register_rule(
 
 def get_rule(name: str) -> Rule:
     """The rule of a built-in or user-defined op, or one that `register_rule` added."""
-    name = name if name in RULES else _ALIASES.get(name, name)
     if name not in RULES:
         close = " or ".join(map(repr, difflib.get_close_matches(name, RULES)))
         advice = f"did you mean {close}?" if close else "sw.rules.register_rule adds one"
