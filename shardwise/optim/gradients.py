@@ -14,7 +14,7 @@ from shardwise.runtime.mode import no_grad
 from shardwise.runtime.ops.elementwise import add_n, astype, ufunc_op
 from shardwise.runtime.ops.embedding import RowGradient, is_sparse
 from shardwise.runtime.ops.moves import moved, reduced
-from shardwise.runtime.ops.updates import reduced_together, sum_of_squares
+from shardwise.runtime.ops.updates import reduced_together, split_further, sum_of_squares
 from shardwise.runtime.tensor import DistTensor
 
 Params = Iterable[DistTensor] | Mapping[str, DistTensor]
@@ -54,8 +54,9 @@ def reduce_gradients(params: Iterable[DistTensor], cause: str, scatter: bool) ->
             continue
         attr = grad.dist_attr
         size = grad.nbytes // attr.mesh.count(attr.sharded_dims)
-        if size >= SMALL_BYTES:
-            grad._become(moved(grad, _scattered(grad) if scatter else attr.reduced(), cause))
+        if size >= SMALL_BYTES and grad.ndim:
+            dims = tuple(attr.partial) if scatter else ()
+            grad._become(moved(grad, split_further(attr.reduced(), grad.shape, dims), cause))
             continue
         key = (attr.mesh, tuple(attr.partial), grad.dtype, grad.device)
         buckets.setdefault(key, []).append(grad)
@@ -70,20 +71,6 @@ def reduce_gradients(params: Iterable[DistTensor], cause: str, scatter: bool) ->
 def _reduce_bucket(grads: list[DistTensor], cause: str) -> None:
     for grad, total in zip(grads, reduced_together(grads, cause), strict=True):
         grad._become(total)
-
-
-def _scattered(grad: DistTensor) -> DistAttr:
-    attr = grad.dist_attr
-    return attr.reduced().with_mapping(split_further(attr, grad.shape, tuple(attr.partial)))
-
-
-def split_further(attr: DistAttr, shape: tuple[int, ...], dims: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """The mapping with `dims` on the first axis that they cut about evenly, since its parts are contiguous."""
-    mapping, count = list(attr.dims_mapping), attr.mesh.count(dims)
-    lengths = [length / attr.part_count(axis) for axis, length in enumerate(shape)]
-    even = (axis for axis, length in enumerate(lengths) if length >= 8 * count or length % count == 0)
-    mapping[next(even, lengths.index(max(lengths)))] += dims
-    return mapping
 
 
 def clip_grad_norm(params: Params, max_norm: float) -> DistTensor:

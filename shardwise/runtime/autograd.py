@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from shardwise.errors import ShapeError, UsageError
-from shardwise.layout import DistAttr
+from shardwise.layout import DistAttr, TensorSpec
 from shardwise.runtime.dispatch import as_tensor
-from shardwise.runtime.mode import mode, switched
+from shardwise.runtime.mode import switched
 from shardwise.runtime.ops.creation import ones
 from shardwise.runtime.ops.elementwise import add_into, astype
+from shardwise.runtime.ops.embedding import RowGradient, is_sparse
 from shardwise.runtime.ops.moves import moved
 from shardwise.runtime.ops.reductions import sum_to_shape
 from shardwise.runtime.registry import implements
@@ -89,27 +90,42 @@ class _Pass:
 
     def _deliver(self, slot: Slot, entry: Any) -> None:
         terms = self.terms.setdefault(slot, [])
-        if isinstance(entry, Accumulable) and self._accumulated(slot, terms, entry):
+        if isinstance(entry, Accumulable) and _accumulated(slot, terms, entry):
             entry = None
         if callable(entry):
             entry = entry()
-        if entry is not None:
+        if is_sparse(entry) and slot.node is None and (slot.grad is None or is_sparse(slot.grad)):
+            earlier = [] if slot.grad is None else slot.grad.lookups
+            slot.grad = RowGradient([*earlier, *entry.lookups], _gradient_spec(entry, slot))
+        elif entry is not None:
             _add_term(terms, _fitted(entry, slot))
+        del entry
         self.awaited[slot] -= 1
         if slot.node is None and not self.awaited[slot] and self.terms.pop(slot):
-            total = _settled(terms, slot)
-            slot.grad = (
-                total if slot.grad is None else _settled([slot.grad.detach(), total], slot, spend=slot)
-            )
+            terms.append(_settled(terms, slot))
+            if slot.grad is not None:
+                terms.insert(0, slot.grad.detach())
+                slot.grad = None
+            slot.grad = _settled(terms, slot)
 
-    def _accumulated(self, slot: Slot, terms: list[DistTensor], entry: Accumulable) -> bool:
-        if slot.node is None and isinstance(slot.grad, DistTensor) and mode.tracer is None:
-            terms = [slot.grad]
-        for term in terms[:1]:
-            if (total := entry.add_to(term)) is not None:
-                term._become(total)
-                return True
-        return False
+
+def _gradient_spec(gradient: DistTensor, slot: Slot) -> TensorSpec:
+    return TensorSpec(gradient.shape, gradient.dist_attr, slot.grad_dtype, gradient.device)
+
+
+def _accumulated(slot: Slot, terms: list[DistTensor], entry: Accumulable) -> bool:
+    """Whether the entry could be added straight onto the leaf's gradient, or onto an earlier term."""
+    if slot.node is None and slot.grad is not None and not is_sparse(slot.grad):
+        # Whoever still holds the old `.grad` keeps its value, so it is not written to through that name.
+        earlier, slot.grad = slot.grad.detach(), None
+        total = entry.add_to(earlier)
+        slot.grad = earlier if total is None else total
+        if total is not None:
+            return True
+    if terms and (total := entry.add_to(terms[0])) is not None:
+        terms[0] = total
+        return True
+    return False
 
 
 def _add_term(terms: list[DistTensor], term: DistTensor) -> None:
@@ -126,14 +142,15 @@ def _fitted(gradient: DistTensor, slot: Slot) -> DistTensor:
         gradient = sum_to_shape(gradient, slot.spec.shape)
     if gradient.dtype.kind == "c" and slot.spec.dtype.kind != "c":
         gradient = gradient.real
-    return gradient.detach()
+    # The gradient of a fully sharded parameter is an ordinary tensor, which ops do not gather.
+    return DistTensor(gradient._block, gradient._spec.with_attr(gradient._spec.attr))
 
 
-def _settled(terms: list[DistTensor], slot: Slot, spend: Slot | None = None) -> DistTensor:
+def _settled(terms: list[DistTensor], slot: Slot) -> DistTensor:
     """The sum of the terms, in the layout and dtype that the tensor's gradient has. `terms` is used up."""
     target = _gradient_layout(terms, slot)
-    if spend is not None:
-        spend.grad = None
+    if len(terms) == 1 and terms[0]._spec.attr is target and terms[0].dtype == slot.grad_dtype:
+        return terms.pop()
     if len(terms) > 1:
         owed = {dim for term in terms for dim in term.dist_attr.partial}
         if any(dim not in target.partial for dim in owed):

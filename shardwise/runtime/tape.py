@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,11 @@ import numpy as np
 from shardwise.layout import TensorSpec
 
 _clock = itertools.count()
+
+
+def now() -> int:
+    """Less than the `order` of every node that is recorded later."""
+    return next(_clock)
 
 
 class Node:
@@ -57,3 +63,31 @@ class Accumulable:
 
     def __call__(self) -> Any:
         return self.compute()
+
+
+_draw_logs: list[tuple[list[Any], Iterator[Any]]] = []
+
+
+def remembered(draw: Callable[[], Any]) -> Any:
+    """`draw()`, except that a function which is being recomputed gets what it got the first time."""
+    if not _draw_logs:
+        return draw()
+    # The innermost function that has been here before knows the answer.
+    for depth in reversed(range(len(_draw_logs))):
+        if (value := next(_draw_logs[depth][1], None)) is not None:
+            break
+    else:
+        depth, value = -1, draw()
+    for log, _ in _draw_logs[depth + 1 :]:
+        log.append(value)
+    return value
+
+
+@contextmanager
+def remembering(log: list[Any]) -> Iterator[None]:
+    """Inside, `remembered` gives the entries of `log`, and then adds new ones to it."""
+    _draw_logs.append((log, iter(tuple(log))))
+    try:
+        yield
+    finally:
+        _draw_logs.pop()

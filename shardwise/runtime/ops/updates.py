@@ -118,3 +118,12 @@ def reduced_together(tensors: Sequence[DistTensor], cause: str) -> Sequence[Dist
         return [reduced(tensors[0], cause)]
     specs = tuple([tensor._spec.with_attr(tensor._spec.attr.reduced()) for tensor in tensors])
     return _unpack(reduced(_pack(*tensors), cause), specs=specs)
+
+
+def split_further(attr: DistAttr, shape: Shape, dims: tuple[int, ...]) -> DistAttr:
+    """With `dims` on the first axis that they cut about evenly: early axes have contiguous parts."""
+    mapping, count = list(attr.dims_mapping), attr.mesh.count(dims)
+    lengths = [length / attr.part_count(axis) for axis, length in enumerate(shape)]
+    even = (axis for axis, length in enumerate(lengths) if length >= 8 * count or length % count == 0)
+    mapping[next(even, lengths.index(max(lengths)))] += dims
+    return attr.with_mapping(mapping)
