@@ -38,7 +38,11 @@ def test_reading_and_writing_match_numpy(number):
         np.add.at(expected, key, values)
         assert_same(x.grad, expected)
 
-        spread = distribute(values, other).reshard(None, mesh=attr.mesh) if other.mesh != attr.mesh else distribute(values, other)
+        spread = (
+            distribute(values, other).reshard(None, mesh=attr.mesh)
+            if other.mesh != attr.mesh
+            else distribute(values, other)
+        )
         spread.requires_grad = True
         for value, plain in [(7, 7), (values, values), (spread, values)]:
             source = distribute(A, attr, requires_grad=True)
@@ -52,7 +56,9 @@ def test_reading_and_writing_match_numpy(number):
         turns = np.full(SHAPE, -1)
         turns[key] = np.arange(picked.size).reshape(picked.shape)
         assert_same(source.grad, np.where(turns < 0, weights, 0))
-        assert_same(spread.grad, np.where(turns[key] == np.arange(picked.size).reshape(picked.shape), weights[key], 0))
+        assert_same(
+            spread.grad, np.where(turns[key] == np.arange(picked.size).reshape(picked.shape), weights[key], 0)
+        )
 
 
 @pytest.mark.ranks(4)
@@ -84,7 +90,9 @@ def test_large_picks_go_in_rounds_and_stay_sharded(mesh, monkeypatch):
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("shift", [lambda x: x[1:], lambda x: x[:-1], lambda x: np.roll(x, 1, 0), lambda x: np.pad(x, 1)])
+@pytest.mark.parametrize(
+    "shift", [lambda x: x[1:], lambda x: x[:-1], lambda x: np.roll(x, 1, 0), lambda x: np.pad(x, 1)]
+)
 def test_a_shift_moves_only_its_boundary(mesh, shift):
     a = sample((40, 3))
     x = sw.shard_tensor(a, mesh, [Shard(0)])
@@ -113,7 +121,9 @@ def test_a_write_reaches_no_other_tensor(mesh):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("key", [5, s_[0, 0, 0], s_[..., ...], [0, 5], [-6], 1.5, [0.5], np.ones(4, bool), s_[[0, 1], [0, 1, 0]]])
+@pytest.mark.parametrize(
+    "key", [5, s_[0, 0, 0], s_[..., ...], [0, 5], [-6], 1.5, [0.5], np.ones(4, bool), s_[[0, 1], [0, 1, 0]]]
+)
 def test_a_bad_index_raises_on_every_rank_and_changes_nothing(mesh, key):
     a = sample((5, 2))
     x = sw.shard_tensor(a, mesh, [Shard(0)])

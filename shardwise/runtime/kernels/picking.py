@@ -18,7 +18,9 @@ class Picks:
     With `aligned`, the other axes are indexed by position, as in `take_along_axis`.
     """
 
-    def __init__(self, indices: Sequence[Array], axes: tuple[int, ...], aligned: bool, shape: Shape, box: Box) -> None:
+    def __init__(
+        self, indices: Sequence[Array], axes: tuple[int, ...], aligned: bool, shape: Shape, box: Box
+    ) -> None:
         xp = array_module(indices[0])
         # A leading axis keeps 0-D indices from turning into scalars.
         indices = [index[None] for index in indices]
@@ -28,7 +30,9 @@ class Picks:
             length = shape[axis]
             for extreme in (int(index.min()), int(index.max())) if index.size else ():
                 if not -length <= extreme < length:
-                    raise IndexingError(f"index {extreme} is out of bounds for axis {axis} with size {length}")
+                    raise IndexingError(
+                        f"index {extreme} is out of bounds for axis {axis} with size {length}"
+                    )
             local[axis] = index.astype(np.int64) % max(length, 1) - box[axis].start
             self.held &= (local[axis] >= 0) & (local[axis] < len(box[axis]))
         positions = xp.nonzero(self.held)[1:] if aligned else ()

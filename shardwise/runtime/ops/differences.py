@@ -53,7 +53,7 @@ def _exchange(inputs: Any, outputs: Any, *, n: int, axis: int, zeros: Zeros) -> 
 
 
 def _gradient(g: DistTensor, *_: Any, n: int, axis: int, zeros: Zeros) -> tuple[Any, None, None]:
-    spread = _diff(g, g.detach(), g.detach(), n=n, axis=axis, zeros=(n - zeros[0], n - zeros[1]))
+    spread = _diff(g, g, g, n=n, axis=axis, zeros=(n - zeros[0], n - zeros[1]))
     return -spread if n % 2 else spread, None, None
 
 

@@ -40,7 +40,12 @@ class _Key:
 
 
 def _entry(entry: Any) -> Any:
-    if entry is None or entry is Ellipsis or isinstance(entry, slice | DistTensor) or device_of(entry) != "cpu":
+    if (
+        entry is None
+        or entry is Ellipsis
+        or isinstance(entry, slice | DistTensor)
+        or device_of(entry) != "cpu"
+    ):
         return entry
     if isinstance(entry, int | np.integer) and not isinstance(entry, bool):
         return int(entry)
@@ -49,7 +54,9 @@ def _entry(entry: Any) -> Any:
         return array
     if not array.size and not isinstance(entry, np.ndarray):
         return array.astype(np.intp)
-    raise IndexingError(f"an index is an integer, a slice, ..., None, or an array of integers or bools: {entry!r}")
+    raise IndexingError(
+        f"an index is an integer, a slice, ..., None, or an array of integers or bools: {entry!r}"
+    )
 
 
 def _axes_taken(entry: Any) -> int:
@@ -89,7 +96,9 @@ def _parse(key: Any, shape: Shape) -> _Key:
             picks.append(position)
             if isinstance(entry, int):
                 if not -lengths[0] <= entry < lengths[0]:
-                    raise IndexingError(f"index {entry} is out of bounds for axis {axis} with size {lengths[0]}")
+                    raise IndexingError(
+                        f"index {entry} is out of bounds for axis {axis} with size {lengths[0]}"
+                    )
                 basic.append(entry % lengths[0])
             else:
                 if entry.dtype == bool and entry.shape != lengths:

@@ -38,7 +38,10 @@ def _but(axis: int, ndim: int) -> tuple[int | None, ...]:
 
 
 def _joined_shape(shapes: Sequence[Shape], axis: int) -> Shape:
-    if any(len(shape) != len(shapes[0]) or resized(shape, axis, 0) != resized(shapes[0], axis, 0) for shape in shapes):
+    if any(
+        len(shape) != len(shapes[0]) or resized(shape, axis, 0) != resized(shapes[0], axis, 0)
+        for shape in shapes
+    ):
         raise ShapeError(f"to be joined along axis {axis}, shapes must agree on all others: {list(shapes)}")
     return resized(shapes[0], axis, sum(shape[axis] for shape in shapes))
 
@@ -74,11 +77,15 @@ def join(sources: Sequence[tuple[DistTensor, range, int]], axis: int) -> DistTen
 
 
 @implements(np.concatenate)
-def concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None, casting: Any = "same_kind") -> DistTensor:
+def concatenate(
+    arrays: Any, axis: int | None = 0, *, dtype: Any = None, casting: Any = "same_kind"
+) -> DistTensor:
     tensors = tensors_of(arrays)
     if dtype is not None:
         if not all(np.can_cast(x.dtype, dtype, casting) for x in tensors):
-            raise DTypeError(f"concatenate cannot cast its inputs to {np.dtype(dtype)} by the rule {casting!r}")
+            raise DTypeError(
+                f"concatenate cannot cast its inputs to {np.dtype(dtype)} by the rule {casting!r}"
+            )
         tensors = [astype(x, dtype) for x in tensors]
     if axis is None:
         tensors, axis = [ravel(x) for x in tensors], 0
@@ -198,7 +205,9 @@ def roll(a: DistTensor, shift: Any, axis: Any = None) -> DistTensor:
 
 
 @implements(np.pad)
-def pad(array: DistTensor, pad_width: Any, mode: Any = "constant", *, constant_values: Any = None) -> DistTensor:
+def pad(
+    array: DistTensor, pad_width: Any, mode: Any = "constant", *, constant_values: Any = None
+) -> DistTensor:
     if mode not in ("constant", "edge", "wrap", "reflect", "symmetric") or isinstance(pad_width, dict):
         return NotImplemented
     if constant_values is not None and mode != "constant":
@@ -223,15 +232,21 @@ def _pairs(value: Any, ndim: int, name: str) -> np.ndarray:
     try:
         return np.broadcast_to(value, (ndim, 2))
     except ValueError:
-        raise ShapeError(f"{name} needs a number, a pair, or a pair for each of {ndim} axes: {value!r}") from None
+        raise ShapeError(
+            f"{name} needs a number, a pair, or a pair for each of {ndim} axes: {value!r}"
+        ) from None
 
 
 def _padded(x: DistTensor, axis: int, before: int, after: int, mode: str, values: np.ndarray) -> DistTensor:
     length = x.shape[axis]
     if mode == "constant":
         flat = resized(x.shape, axis, 1)
-        fills = [replicated(np.broadcast_to(v.astype(x.dtype), flat), x.mesh, x.device, copy=False) for v in values]
-        return join([(fills[0], range(1), before), (x, range(length), length), (fills[1], range(1), after)], axis)
+        fills = [
+            replicated(np.broadcast_to(v.astype(x.dtype), flat), x.mesh, x.device, copy=False) for v in values
+        ]
+        return join(
+            [(fills[0], range(1), before), (x, range(length), length), (fills[1], range(1), after)], axis
+        )
     if not length:
         raise ShapeError(f"pad cannot extend the empty axis {axis} in mode {mode!r}")
     # NumPy pads the indices; each evenly spaced run of them is one piece.
@@ -248,6 +263,8 @@ def _runs(indices: list[int]) -> list[tuple[range, int]]:
         while stop < len(indices) and indices[stop] - indices[stop - 1] == step:
             stop += 1
         first = indices[start]
-        runs.append((range(first, indices[stop - 1] + step, step) if step else range(first, first + 1), stop - start))
+        runs.append(
+            (range(first, indices[stop - 1] + step, step) if step else range(first, first + 1), stop - start)
+        )
         start = stop
     return runs

@@ -68,10 +68,14 @@ def _pack_signature(x: Shape | None, mask: Shape, *, counts: Counts) -> Signatur
     length, own = len(counts) * max(counts), _masked(len(mask), len(mask))
     if x is None:
         return Signature((None, own), ((0, None),), ((length, len(mask)),))
-    return Signature((_masked(len(x), len(mask)), own), (_selected(len(x), len(mask)),), ((length, *x[len(mask) :]),))
+    return Signature(
+        (_masked(len(x), len(mask)), own), (_selected(len(x), len(mask)),), ((length, *x[len(mask) :]),)
+    )
 
 
-@define_op("mask_pack", _pack_signature, dtype=lambda x, *_, **__: np.dtype(np.intp) if x is None else x.dtype)
+@define_op(
+    "mask_pack", _pack_signature, dtype=lambda x, *_, **__: np.dtype(np.intp) if x is None else x.dtype
+)
 def _pack(x: Array | None, mask: Array, *, counts: Counts, site: Site) -> Array:
     """What each rank selects, or without `x` its coordinates, at the front of blocks of one length."""
     if x is None:
@@ -101,7 +105,12 @@ def _unpack_gradient(g: DistTensor, _: Any, __: Any, x: TensorSpec, mask: DistTe
 
 
 @define_op(
-    "mask_select", _unpack_signature, exchange=_unpack_exchange, dtype=like_first, gradient=_unpack_gradient, saves=(2,)
+    "mask_select",
+    _unpack_signature,
+    exchange=_unpack_exchange,
+    dtype=like_first,
+    gradient=_unpack_gradient,
+    saves=(2,),
 )
 def _unpack(packed: Array, x: Array | None, mask: Array, *, counts: Counts) -> Array:
     """Balanced parts of what `_pack` selected. `x` and the mask are here for the gradient."""

@@ -51,7 +51,9 @@ def _gather_signature(x: Shape, *indices: Shape, axes: tuple[int, ...], aligned:
 
 def _gather_gradient(g: DistTensor, _: Any, x: Any, *indices: DistTensor, **attrs: Any) -> list[Any]:
     taken = {*indices[0].dist_attr.sharded_dims, *g.dist_attr.partial}
-    layout = x.attr.reduced().with_mapping(tuple(d for d in dims if d not in taken) for dims in x.attr.dims_mapping)
+    layout = x.attr.reduced().with_mapping(
+        tuple(d for d in dims if d not in taken) for dims in x.attr.dims_mapping
+    )
     return [_scatter_add(g, *indices, layout=layout, shape=x.shape, **attrs), *[None] * len(indices)]
 
 
@@ -61,13 +63,17 @@ def _gather(x: Array, *indices: Array, axes: tuple[int, ...], aligned: bool, sit
     return where.read(x, site.shape)
 
 
-def _scatter_add_signature(values: Shape, *indices: Shape, shape: Shape, axes: tuple[int, ...], aligned: bool) -> Signature:
+def _scatter_add_signature(
+    values: Shape, *indices: Shape, shape: Shape, axes: tuple[int, ...], aligned: bool
+) -> Signature:
     own, picks, picked, _ = _factors(shape, indices[0], axes, aligned)
     return Signature((picked, *[picks] * len(indices)), (own,), (shape,), linear=((0,),))
 
 
 @define_op("gather_grad", _scatter_add_signature, dtype=like_first)
-def _scatter_add(values: Array, *indices: Array, shape: Shape, axes: tuple[int, ...], aligned: bool, site: Site) -> Array:
+def _scatter_add(
+    values: Array, *indices: Array, shape: Shape, axes: tuple[int, ...], aligned: bool, site: Site
+) -> Array:
     total = buffers.empty_like(values, site.shape)
     total.fill(0)
     return picking.Picks(indices, axes, aligned, shape, site.box).write(total, values, adds=True)
@@ -80,24 +86,39 @@ def _scatter_signature(x: Shape, values: Shape, *indices: Shape, axes: tuple[int
     return Signature(inputs, (own,), (x,), linear=((0, 1),), only_moves=True, relocates=False)
 
 
-def _scatter_gradient(g: DistTensor, _: Any, x: Any, values: Any, *indices: DistTensor, axes: tuple[int, ...]) -> list[Any]:
+def _scatter_gradient(
+    g: DistTensor, _: Any, x: Any, values: Any, *indices: DistTensor, axes: tuple[int, ...]
+) -> list[Any]:
     def for_values() -> DistTensor:
         # Of values written to one place, only the last had an effect.
-        turns = reshape(arange(indices[0].size, g.mesh, device=g.device), indices[0].shape + (1,) * (g.ndim - len(axes)))
+        turns = reshape(
+            arange(indices[0].size, g.mesh, device=g.device), indices[0].shape + (1,) * (g.ndim - len(axes))
+        )
         last = gather(scatter(zeros_for(x, turns.dtype), indices, axes, turns), indices, axes)
         return np.where(last == turns, gather(g, indices, axes), 0)  # type: ignore[return-value]
 
-    return [lambda: scatter(g.detach(), indices, axes, zeros_for(values, g.dtype)), for_values, *[None] * len(indices)]
+    return [
+        lambda: scatter(g.detach(), indices, axes, zeros_for(values, g.dtype)),
+        for_values,
+        *[None] * len(indices),
+    ]
 
 
 @define_op(
-    "scatter", _scatter_signature, dtype=like_first, gradient=_scatter_gradient, saves=range(2, 66), overwrites=(0,)
+    "scatter",
+    _scatter_signature,
+    dtype=like_first,
+    gradient=_scatter_gradient,
+    saves=range(2, 66),
+    overwrites=(0,),
 )
 def _scatter(x: Array, values: Array, *indices: Array, axes: tuple[int, ...], site: Site) -> Array:
     return picking.Picks(indices, axes, False, site.outputs[0].shape, site.box).write(x, values, adds=False)
 
 
-def _rounds(x: DistTensor, axes: tuple[int, ...], picked: Shape, axis: int, index: DistTensor) -> Sequence[range]:
+def _rounds(
+    x: DistTensor, axes: tuple[int, ...], picked: Shape, axis: int, index: DistTensor
+) -> Sequence[range]:
     """Stretches of the index along `axis`, each of which picks about a shard's worth."""
     splits = math.prod(x.dist_attr.part_count(a) for a in axes)
     if splits == 1 or not index.ndim or not picked[axis]:
@@ -111,7 +132,9 @@ def _stretch(x: DistTensor, axis: int, indices: range) -> DistTensor:
     return sliced(x, index=along(x.shape, axis, indices))
 
 
-def gather(x: DistTensor, indices: Sequence[DistTensor], axes: tuple[int, ...], aligned: bool = False) -> DistTensor:
+def gather(
+    x: DistTensor, indices: Sequence[DistTensor], axes: tuple[int, ...], aligned: bool = False
+) -> DistTensor:
     axis = axes[0] if aligned else 0
     rounds = _rounds(x, axes, _factors(x.shape, indices[0].shape, axes, aligned)[3], axis, indices[0])
     if not rounds:
@@ -131,7 +154,9 @@ def _without(attr: DistAttr, dims: Sequence[int]) -> DistAttr:
     return attr.with_mapping(tuple(dim for dim in axis if dim not in dims) for axis in attr.dims_mapping)
 
 
-def scatter(x: DistTensor, indices: Sequence[DistTensor], axes: tuple[int, ...], values: DistTensor) -> DistTensor:
+def scatter(
+    x: DistTensor, indices: Sequence[DistTensor], axes: tuple[int, ...], values: DistTensor
+) -> DistTensor:
     """`x`, which the caller gives up, with `values` at the indices."""
     picked = picked_shape(x, indices, axes)
     values, layout = broadcast_to(values, picked), x.dist_attr

@@ -112,7 +112,11 @@ def ravel(a: DistTensor, order: str = "C") -> DistTensor:
 
 @implements(np.squeeze)
 def squeeze(a: DistTensor, axis: Any = None) -> DistTensor:
-    axes = [i for i, length in enumerate(a.shape) if length == 1] if axis is None else normalize_axes(axis, a.ndim)
+    axes = (
+        [i for i, length in enumerate(a.shape) if length == 1]
+        if axis is None
+        else normalize_axes(axis, a.ndim)
+    )
     if any(a.shape[i] != 1 for i in axes):
         raise ShapeError(f"squeeze: axis {axis} of shape {a.shape} does not have length 1")
     return reshape(a, tuple(length for i, length in enumerate(a.shape) if i not in axes))
@@ -201,7 +205,9 @@ def _broadcast_signature(x: Shape, *, shape: Shape) -> Signature:
     return moving([axes], [tuple(range(len(shape)))], [shape])
 
 
-@define_op("broadcast_to", _broadcast_signature, dtype=like_first, gradient=lambda g, *_, shape: (g,), saves=())
+@define_op(
+    "broadcast_to", _broadcast_signature, dtype=like_first, gradient=lambda g, *_, shape: (g,), saves=()
+)
 def _broadcast_to(x: Array, *, shape: Shape, site: Site) -> Array:
     return array_module(x).broadcast_to(x, site.shape)
 

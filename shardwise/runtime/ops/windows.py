@@ -52,12 +52,16 @@ def along(shape: Shape, axis: int, indices: range) -> Box:
 def fetching(spec: TensorSpec, wanted: Sequence[Sequence[range]]) -> Transfer:
     """Each rank gets, along each axis, the indices listed for its part of `spec`."""
     cuts = [tuple(map(span, axis)) for axis in wanted]
-    custom = tuple(None if c == parts(length, len(c)) else c for c, length in zip(cuts, spec.shape, strict=True))
+    custom = tuple(
+        None if c == parts(length, len(c)) else c for c, length in zip(cuts, spec.shape, strict=True)
+    )
     return Transfer(spec, spec.attr, custom if any(custom) else None)
 
 
 def index_box(index: Index) -> Box:
-    return tuple(range(entry, entry + 1) if isinstance(entry, int) else entry for entry in index if entry is not None)
+    return tuple(
+        range(entry, entry + 1) if isinstance(entry, int) else entry for entry in index if entry is not None
+    )
 
 
 def index_shape(index: Index) -> Shape:
@@ -113,21 +117,34 @@ def _assemble_signature(base: Shape | None, *sources: Shape, shape: Shape, **_: 
     return moving([None if base is None else axes, *[axes] * len(sources)], [axes], [shape], relocates=False)
 
 
-def _assemble_exchange(inputs: Any, outputs: Any, *, pieces: tuple[Piece, ...], **_: Any) -> dict[int, Transfer]:
+def _assemble_exchange(
+    inputs: Any, outputs: Any, *, pieces: tuple[Piece, ...], **_: Any
+) -> dict[int, Transfer]:
     (result,) = outputs
 
     def wanted(axis: int, take: range, to: range) -> list[range]:
-        cuts = [shared_regions((part,), (to,))[1][0] for part in parts(result.shape[axis], result.attr.part_count(axis))]
+        cuts = [
+            shared_regions((part,), (to,))[1][0]
+            for part in parts(result.shape[axis], result.attr.part_count(axis))
+        ]
         return [take[cut] if len(take) == len(to) else take[: len(to[cut])] for cut in cuts]
 
     return {
-        number: fetching(inputs[number], [wanted(*entry) for entry in zip(range(result.ndim), *piece, strict=True)])
+        number: fetching(
+            inputs[number], [wanted(*entry) for entry in zip(range(result.ndim), *piece, strict=True)]
+        )
         for number, piece in enumerate(pieces, 1)
     }
 
 
 def _assemble_gradient(
-    g: DistTensor, _: Any, base: Any, *sources: TensorSpec, shape: Shape, pieces: tuple[Piece, ...], adds: bool = False
+    g: DistTensor,
+    _: Any,
+    base: Any,
+    *sources: TensorSpec,
+    shape: Shape,
+    pieces: tuple[Piece, ...],
+    adds: bool = False,
 ) -> list[Any]:
     def for_base() -> DistTensor:
         zero = replicated(np.zeros((1,) * g.ndim, g.dtype), g.mesh, g.device)
@@ -140,12 +157,22 @@ def _assemble_gradient(
         taken = taken.sum(repeated, keepdims=True) if repeated else taken
         return taken if piece.take == whole(source.shape) else _placed(taken, piece.take, source)()
 
-    return [g if adds else for_base, *(partial(for_source, *pair) for pair in zip(sources, pieces, strict=True))]
+    return [
+        g if adds else for_base,
+        *(partial(for_source, *pair) for pair in zip(sources, pieces, strict=True)),
+    ]
 
 
-@define_op("assemble", _assemble_signature, exchange=_assemble_exchange, gradient=_assemble_gradient, overwrites=(0,))
+@define_op(
+    "assemble", _assemble_signature, exchange=_assemble_exchange, gradient=_assemble_gradient, overwrites=(0,)
+)
 def assemble(
-    base: Array | None, *sources: Array, shape: Shape, pieces: tuple[Piece, ...], adds: bool = False, site: Site
+    base: Array | None,
+    *sources: Array,
+    shape: Shape,
+    pieces: tuple[Piece, ...],
+    adds: bool = False,
+    site: Site,
 ) -> Array:
     """`base`, or else zeros, with a piece of each source written in. Pieces do not overlap."""
     if base is None:
