@@ -154,4 +154,7 @@ def test_peak_memory_is_the_target_and_one_packing_buffer_each_way():
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
-        assert peak <= x.local.nbytes + 2 * y.local.nbytes + 64 * 1024, (source, target)
+        old, new = x.local.nbytes, y.local.nbytes
+        # The terms that a reduction receives add up to one old block at most.
+        incoming = max(old, new) if source.partial else new
+        assert peak <= new + old + incoming + 64 * 1024, (source, target)
