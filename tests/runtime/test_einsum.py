@@ -101,7 +101,7 @@ def test_heads_shard_without_traffic(mesh):
         np.vecdot,
         np.tensordot,
         lambda a, b: np.vdot(a, b.T),
-        lambda a, b: np.vecdot(a, b, axis=0),
+        lambda a, b: np.linalg.vecdot(a, b, axis=0),
         lambda a, b: np.tensordot(a, b, 0),
         lambda a, b: np.tensordot(a, b, (0, -2)),
         lambda a, b: np.einsum(a, [0, 1], b, [0, 2], [2, 1]),

@@ -1,0 +1,18 @@
+"""Checkpoints and array files. Each rank reads and writes only its own part."""
+
+from shardwise.io.errors import FileError, FormatError, MissingFileError
+from shardwise.io.loading import TensorInfo, list_tensors, load
+from shardwise.io.npy import load_npy, save_npy
+from shardwise.io.saving import save
+
+__all__ = [
+    "FileError",
+    "FormatError",
+    "MissingFileError",
+    "TensorInfo",
+    "list_tensors",
+    "load",
+    "load_npy",
+    "save",
+    "save_npy",
+]
