@@ -1,0 +1,1 @@
+"""shardwise beside its peers. `python -m benchmarks --help`."""

@@ -1,0 +1,138 @@
+"""mpi4py and NumPy as an expert writes them, and the floor: a step's matrix products and nothing else."""
+
+from functools import partial
+
+import numpy as np
+from mpi4py import MPI
+from scipy.linalg.blas import daxpy, sgemm
+
+from benchmarks import works
+from benchmarks.timing import Contender, Trial
+
+comm = MPI.COMM_WORLD
+
+
+def mine(array: np.ndarray, axis: int = 0) -> np.ndarray:
+    return np.split(array, comm.size, axis)[comm.rank].copy()
+
+
+def joined(block: np.ndarray, axis: int = 0) -> np.ndarray:
+    return np.concatenate(comm.allgather(block), axis)
+
+
+def small(product: bool) -> Trial:
+    x, y, w = works.small_operands()
+    x, y = mine(x), mine(y)
+    return Trial((lambda: x @ w) if product else (lambda: x + y), joined)
+
+
+def reshard(shape: tuple[int, int], source: str, target: str) -> Trial:
+    """Every call returns a new array, as a library must."""
+    rows, columns = shape
+    x = works.normal(*shape, seed=comm.rank) if source == "P" else mine(works.normal(*shape))
+
+    def into(result_shape: tuple[int, ...], collective, pack=lambda: x):
+        def step() -> np.ndarray:
+            result = np.empty(result_shape, x.dtype)
+            collective(pack(), result)
+            return result
+
+        return step
+
+    if target == "R":
+        return Trial(into(shape, comm.Allreduce if source == "P" else comm.Allgather), np.asarray)
+    if target == "S0":
+        return Trial(into((rows // comm.size, columns), comm.Reduce_scatter_block), joined)
+    by_peer = x.reshape(len(x), comm.size, -1).swapaxes(0, 1)
+    return Trial(into((rows, columns // comm.size), comm.Alltoall, by_peer.copy), partial(joined, axis=1))
+
+
+def look_up() -> Trial:
+    ids, table = works.ids(512), works.normal(works.VOCABULARY, works.WIDTH)
+    first, last = (len(table) * rank // comm.size for rank in (comm.rank, comm.rank + 1))
+    table = table[first:last].copy()
+
+    def step() -> np.ndarray:
+        held = (ids >= first) & (ids < last)
+        rows = np.zeros((len(ids), works.WIDTH), table.dtype)
+        rows[held] = table[ids[held] - first]
+        comm.Allreduce(MPI.IN_PLACE, rows)
+        return rows
+
+    return Trial(step, np.asarray)
+
+
+def add_n() -> Trial:
+    return Trial(partial(works.summed, [mine(term) for term in works.add_n_terms()]), joined)
+
+
+def accumulate() -> Trial:
+    x, dout = works.accumulation_operands()
+    dout = mine(dout, 1)
+    total = np.zeros((works.WIDTH, dout.shape[1]), x.dtype)
+    step = partial(sgemm, 1, dout.T, x.T, beta=1, c=total.T, trans_b=True, overwrite_c=True)
+    return Trial(step, lambda _: joined(total, 1))
+
+
+def conjugate_gradient() -> Trial:
+    """Ghost rows, no temporaries, and BLAS for the updates."""
+    source = mine(works.poisson_source())
+    framed, product = np.zeros((len(source) + 2, source.shape[1])), np.empty_like(source)
+    direction = framed[1:-1]
+    above = comm.rank - 1 if comm.rank else MPI.PROC_NULL
+    below = comm.rank + 1 if comm.rank + 1 < comm.size else MPI.PROC_NULL
+
+    def dot(x: np.ndarray, y: np.ndarray) -> float:
+        total = np.array(np.vdot(x, y))
+        comm.Allreduce(MPI.IN_PLACE, total)
+        return float(total)
+
+    def step() -> np.ndarray:
+        solution, residual = np.zeros_like(source), source.copy()
+        direction[...] = residual
+        norm = dot(residual, residual)
+        for _ in range(works.CG_ITERATIONS):
+            comm.Sendrecv(framed[1], above, recvbuf=framed[-1], source=below)
+            comm.Sendrecv(framed[-2], below, recvbuf=framed[0], source=above)
+            np.multiply(direction, 4, out=product)
+            np.subtract(product, framed[:-2], out=product)
+            np.subtract(product, framed[2:], out=product)
+            product[:, 1:] -= direction[:, :-1]
+            product[:, :-1] -= direction[:, 1:]
+            length = norm / dot(direction, product)
+            daxpy(direction.ravel(), solution.ravel(), a=length)
+            daxpy(product.ravel(), residual.ravel(), a=-length)
+            norm, previous = dot(residual, residual), norm
+            np.multiply(direction, norm / previous, out=direction)
+            np.add(direction, residual, out=direction)
+        return solution
+
+    return Trial(step, joined)
+
+
+def products(attention: bool) -> Trial:
+    """Each forward product and its two gradients, on this rank's shards, into memory that is ready."""
+    tokens, width, hidden = works.BATCH * works.SEQUENCE, works.WIDTH, works.HIDDEN // comm.size
+    shapes = [((), tokens, width, hidden), ((), tokens, hidden, width)]
+    if attention:
+        heads, own = (works.BATCH, works.HEADS // comm.size), width // comm.size
+        shapes += [((), tokens, width, 3 * own), ((), tokens, own, width)]
+        shapes += [(heads, works.SEQUENCE, works.HEAD_SIZE, works.SEQUENCE)]
+        shapes += [(heads, works.SEQUENCE, works.SEQUENCE, works.HEAD_SIZE)]
+    calls = []
+    for batch, m, k, n in shapes:
+        x, w, g = works.normal(*batch, m, k), works.normal(*batch, k, n), works.normal(*batch, m, n)
+        calls += [(x, w, np.empty_like(g)), (g, w.mT, np.empty_like(x)), (x.mT, g, np.empty_like(w))]
+    return Trial(lambda: [np.matmul(x, y, out=out) for x, y, out in calls])
+
+
+BY_HAND: Contender = {
+    "add 8x8": partial(small, False),
+    "matmul 8x8": partial(small, True),
+    **works.each_reshard(reshard),
+    "look up": look_up,
+    "add_n": add_n,
+    "accumulate": accumulate,
+    "conjugate gradient": conjugate_gradient,
+}
+FLOOR: Contender = {"mlp": partial(products, False), "block": partial(products, True)}

@@ -1,0 +1,149 @@
+"""shardwise, eager with default settings and under `sw.compile`, in one job with mpi4py and the floor."""
+
+from functools import partial
+
+import numpy as np
+from mpi4py import MPI
+
+import shardwise as sw
+from benchmarks import by_hand, works
+from benchmarks.timing import Contender, Trial, run_job
+from shardwise import Partial, Replicate, Shard
+
+mesh = sw.init_mesh(dim_names=("tp",))
+PLACEMENTS = {"R": [Replicate()], "P": [Partial()], "S0": [Shard(0)], "S1": [Shard(1)]}
+
+
+def spread(array: np.ndarray, axis: int | None = None, **options) -> sw.DistTensor:
+    return sw.shard_tensor(array, mesh, None if axis is None else [Shard(axis)], **options)
+
+
+def small(product: bool) -> Trial:
+    x, y, w = map(spread, works.small_operands(), (0, 0, None))
+    return Trial((lambda: x @ w) if product else (lambda: x + y), np.asarray)
+
+
+def reshard(shape: tuple[int, int], source: str, target: str) -> Trial:
+    if source == "P":
+        x = sw.from_local(works.normal(*shape, seed=sw.rank()), mesh, [Partial()], shape=shape)
+    else:
+        x = spread(works.normal(*shape), 0)
+    return Trial(partial(x.reshard, PLACEMENTS[target]), np.asarray)
+
+
+def look_up() -> Trial:
+    ids, table = spread(works.ids(512)), spread(works.normal(works.VOCABULARY, works.WIDTH), 0)
+    return Trial(lambda: sw.embedding(ids, table).reshard([Replicate()]), np.asarray)
+
+
+def mlp(w: dict, x: sw.DistTensor) -> sw.DistTensor:
+    return sw.gelu(x @ w["w_in"] + w["b_in"], approximate=True) @ w["w_out"] + w["b_out"]
+
+
+def block(w: dict, x: sw.DistTensor) -> sw.DistTensor:
+    q, k, v = sw.einsum("bsd,dthe->tbhse", sw.layer_norm(x, w["scale1"], w["shift1"]), w["w_qkv"])
+    x = x + sw.einsum("bhse,hed->bsd", sw.attention(q, k, v, causal=True), w["w_proj"])
+    return x + mlp(w, sw.layer_norm(x, w["scale2"], w["shift2"]))
+
+
+def layer(function, table: dict, wrap=lambda step: step) -> Trial:
+    w = {
+        name: spread(array, table[name][1], requires_grad=True)
+        for name, array in works.weights(table).items()
+    }
+    x, g = map(spread, works.activations())
+    x.requires_grad = True
+
+    def step() -> tuple[sw.DistTensor, sw.DistTensor]:
+        for leaf in (x, *w.values()):
+            leaf.grad = None
+        out = function(w, x)
+        out.backward(g)
+        return x.grad.reshard([Replicate()]), out
+
+    return Trial(wrap(step), lambda results: results[0].numpy())
+
+
+def data_parallel(wrap=lambda step: step) -> Trial:
+    w = {name: spread(array, requires_grad=True) for name, array in works.weights(works.MLP_WEIGHTS).items()}
+    x, target = (spread(array, 0) for array in works.activations())
+    optimizer = sw.optim.AdamW(w.values(), works.LEARNING_RATE)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        ((mlp(w, x) - target) ** 2).mean().backward()
+        optimizer.step()
+
+    return Trial(wrap(step), lambda _: w["b_in"].numpy())
+
+
+def add_n() -> Trial:
+    return Trial(partial(sw.add_n, [spread(term, 0) for term in works.add_n_terms()]), np.asarray)
+
+
+def accumulate(fused: bool) -> Trial:
+    """Fused: what `backward` does for a weight that has a gradient already."""
+    x, dout = map(spread, works.accumulation_operands(), (None, 1))
+    weight = sw.zeros((works.WIDTH, works.HIDDEN), mesh, [Shard(1)], dtype=np.float32, requires_grad=True)
+    weight.grad, out = np.zeros_like(weight), x @ weight
+
+    def unfused() -> None:
+        weight.grad += x.T @ dout
+
+    return Trial(
+        partial(out.backward, dout, retain_graph=True) if fused else unfused, lambda _: weight.grad.numpy()
+    )
+
+
+def conjugate_gradient() -> Trial:
+    from shardwise.examples.conjugate_gradient import solve
+
+    source = spread(works.poisson_source(), 0)
+    return Trial(lambda: solve(source, tolerance=0, max_iterations=works.CG_ITERATIONS)[0], np.asarray)
+
+
+def large_arrays(place) -> Contender:
+    """For one rank against plain NumPy."""
+
+    def trial(function) -> Trial:
+        x, y = (place(works.normal(2048, 2048, seed=seed)) for seed in range(2))
+        return Trial(partial(function, x, y), np.asarray)
+
+    return {
+        "large elementwise": partial(trial, lambda x, y: np.exp(x * y) + 2 * x),
+        "large sum": partial(trial, lambda x, y: x.sum(axis=1)),
+        "large matmul": partial(trial, lambda x, y: x[:512] @ y),
+    }
+
+
+EAGER: Contender = {
+    "add 8x8": partial(small, False),
+    "matmul 8x8": partial(small, True),
+    **works.each_reshard(reshard),
+    "look up": look_up,
+    "mlp": partial(layer, mlp, works.MLP_WEIGHTS),
+    "block": partial(layer, block, works.BLOCK_WEIGHTS),
+    "data-parallel AdamW": data_parallel,
+    "add_n": add_n,
+    "accumulate": partial(accumulate, True),
+    "conjugate gradient": conjugate_gradient,
+}
+COMPILED: Contender = {
+    work: lambda work=work: EAGER[work](wrap=sw.compile) for work in ("mlp", "block", "data-parallel AdamW")
+}
+
+if __name__ == "__main__":
+    if sw.world_size() == 1:
+        contenders = {
+            "one rank": {"block": EAGER["block"], **large_arrays(spread)},
+            "NumPy": large_arrays(np.asarray),
+        }
+    else:
+        contenders = {
+            "shardwise": EAGER,
+            "compiled": COMPILED,
+            "unfused": {"accumulate": partial(accumulate, False)},
+            "by hand": by_hand.BY_HAND,
+            "floor": by_hand.FLOOR,
+        }
+    run_job(contenders, sw.rank(), partial(MPI.COMM_WORLD.allreduce, op=MPI.MAX))
