@@ -16,10 +16,12 @@ from shardwise.comm.world import init_mesh
 from shardwise.errors import ArgumentError, DTypeError, RangeError
 from shardwise.layout import PlacementsLike, ProcessMesh, Shape, as_attr, as_shape
 from shardwise.runtime.call import Site
-from shardwise.runtime.dispatch import Function, live
+from shardwise.runtime.dispatch import Function, live, replicated
 from shardwise.runtime.distribute import shard_tensor
 from shardwise.runtime.kernels import random as kernels
+from shardwise.runtime.mode import mode
 from shardwise.runtime.ops.creation import create, creation_signature, split_at_mesh, stated_dtype
+from shardwise.runtime.tape import remembered
 from shardwise.runtime.tensor import DistTensor
 
 __all__ = ["Generator", "default_rng"]
@@ -47,6 +49,7 @@ class Generator:
 
     def __init__(self, seed: int | Sequence[int]) -> None:
         self.state = {"seed": seed, "draws": 0}
+        self._made_under = mode.tracer
 
     @property
     def state(self) -> dict[str, Any]:
@@ -146,7 +149,10 @@ def next_key(rng: Generator, mesh: ProcessMesh, device: str) -> DistTensor:
     """The two replicated words that key the next draw. A compiled step gets new ones on each run."""
     if not isinstance(rng, Generator):
         raise DTypeError(f"expected a generator from sw.random.default_rng(seed), not {type(rng).__name__}")
-    return live(rng._advance, (2,), np.uint64, mesh, device)
+    if mode.tracer is not None and rng._made_under is mode.tracer:
+        # Each run of the traced function would make this generator anew, and so draw the same numbers.
+        return remembered(lambda: replicated(rng._advance(), mesh, device))
+    return remembered(lambda: live(rng._advance, (2,), np.uint64, mesh, device))
 
 
 def bernoulli_like(rng: Generator, like: DistTensor, p: float) -> DistTensor:

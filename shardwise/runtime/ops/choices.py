@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from shardwise.errors import ArgumentError
 from shardwise.runtime.dispatch import Function, lift
 from shardwise.runtime.ops.creation import zeros_for
 from shardwise.runtime.ops.elementwise import elementwise, probed
+from shardwise.runtime.ops.ufunc_gradients import masked
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
 
@@ -27,11 +27,11 @@ def _local(name: str, linear: tuple[tuple[int, ...], ...] = (), **options: Any) 
     return Function(name, elementwise(linear=linear), kernel, dtype=probed(kernel), **options)
 
 
-def _split_by(g: DistTensor, condition: Any) -> tuple[Callable[[], Any], Callable[[], Any]]:
-    return lambda: _where(condition, g, 0), lambda: _where(condition, 0, g)
+def _where_gradient(g: DistTensor, _: Any, condition: Any, *__: Any) -> tuple[Any, ...]:
+    return None, lambda: masked(g, condition), lambda: masked(g, np.logical_not(condition))
 
 
-_where = _local("where", ((1, 2),), saves=(0,), gradient=lambda g, _, c, *__: (None, *_split_by(g, c)))
+_where = _local("where", ((1, 2),), saves=(0,), gradient=_where_gradient)
 
 
 @implements(np.where)
@@ -43,12 +43,16 @@ def where(condition: Any, x: Any = None, y: Any = None) -> Any:
     return _where(condition, x, y)
 
 
+def _is(out: DistTensor, bound: Any) -> DistTensor:
+    return out == (np.nan if bound is None else bound)
+
+
 def _clip_gradient(g: DistTensor, out: DistTensor, x: Any, low: Any, high: Any) -> tuple[Any, ...]:
     """At a bound, the gradient goes to x."""
     return (
-        lambda: _where(out == x, g, 0),
-        lambda: _where((out != x) & (out == low), g, 0),
-        lambda: _where((out != x) & (out != low), g, 0),
+        lambda: masked(g, out == x),
+        lambda: masked(g, (out != x) & _is(out, low)),
+        lambda: masked(g, (out != x) & ~_is(out, low)),
     )
 
 
@@ -70,7 +74,7 @@ def _round_function(a: DistTensor, decimals: int = 0) -> DistTensor:
     return _round(a, decimals=decimals)
 
 
-_nan_to_num = _local("nan_to_num", saves=(0,), gradient=lambda g, _, x, **__: (_where(np.isfinite(x), g, 0),))
+_nan_to_num = _local("nan_to_num", saves=(0,), gradient=lambda g, _, x, **__: (masked(g, np.isfinite(x)),))
 
 
 @implements(np.nan_to_num)
@@ -159,4 +163,4 @@ def _array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
 
 
 def _agreed(flags: DistTensor) -> bool:
-    return bool(flags.min())
+    return bool(flags.all().numpy(everywhere=True))

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from shardwise.comm import buffers
 from shardwise.comm.devices import Array
-from shardwise.comm.dtypes import as_dtype
-from shardwise.errors import ArgumentError, ShapeError
+from shardwise.comm.dtypes import as_dtype, is_float
+from shardwise.errors import ArgumentError, DTypeError, ShapeError
 from shardwise.layout import Shape
 from shardwise.rules import Signature
 from shardwise.rules.rule import RULES
@@ -48,33 +49,43 @@ def probed(function: Callable[..., Any]) -> Callable[..., Any]:
     return dtype
 
 
-def ufunc_op(ufunc: np.ufunc) -> Callable[..., Any]:
+@cache
+def ufunc_op(ufunc: np.ufunc) -> Function:
     """The op for an elementwise ufunc. Those of other libraries are declared when they are first met."""
-    if ufunc not in HANDLERS:
-        name = ufunc.__name__
-        while name in RULES:
-            name += "_"
-        gradient, saves = gradient_of(ufunc)
-        HANDLERS[ufunc] = Function(
-            name,
-            elementwise(outputs=ufunc.nout, linear=_LINEAR.get(ufunc, ())),
-            ufunc,
-            gradient=gradient,
-            saves=saves,
-            dtype=probed(ufunc),
-            takes_out=ufunc.nout == 1,
-        )
-    return HANDLERS[ufunc]
+    name = ufunc.__name__
+    while name in RULES:
+        name += "_"
+    gradient, saves = gradient_of(ufunc)
+    op = HANDLERS[ufunc] = Function(
+        name,
+        elementwise(outputs=ufunc.nout, linear=_LINEAR.get(ufunc, ())),
+        ufunc,
+        gradient=gradient,
+        saves=saves,
+        dtype=probed(ufunc),
+        takes_out=ufunc.nout == 1,
+    )
+    return op
 
 
 for _ufunc in list(vars(np).values()):
     if isinstance(_ufunc, np.ufunc) and _ufunc.signature is None and _ufunc is not np.isnat:
         ufunc_op(_ufunc)
 
+_POWER_SHORTCUTS = {2: ufunc_op(np.square), 0.5: ufunc_op(np.sqrt), -1: ufunc_op(np.reciprocal)}
+
+
+@implements(np.power)
+def _power(x: Any, y: Any) -> DistTensor:
+    """The common exponents have cheaper kernels and gradients."""
+    if type(y) in (int, float) and y in _POWER_SHORTCUTS and x.dtype.kind in "fc":
+        return _POWER_SHORTCUTS[y](x)
+    return ufunc_op(np.power)(x, y)
+
 
 def add_into(total: DistTensor, term: DistTensor) -> DistTensor:
     """`total + term`, for a caller that has no more use for `total`."""
-    return HANDLERS[np.add].consuming((0,), total, term)  # type: ignore[attr-defined]
+    return ufunc_op(np.add).consuming((0,), total, term)
 
 
 @define_op(
@@ -86,9 +97,23 @@ def _astype(x: Array, *, dtype: np.dtype) -> Array:
 
 
 @implements(np.astype)
-def _astype_function(x: DistTensor, dtype: Any, *, copy: bool = True) -> DistTensor:
+def _astype_function(
+    x: DistTensor, dtype: Any, order: str = "K", casting: Any = "unsafe", *, copy: bool = True
+) -> DistTensor:
+    if casting != "unsafe":
+        require_cast(x.dtype, as_dtype(dtype), casting, "astype")
     result = astype(x, dtype)
     return x.copy() if copy and result is x else result
+
+
+def require_cast(source: np.dtype, target: np.dtype, casting: Any, name: str) -> None:
+    # ml_dtypes gives bfloat16 a kind of its own, but it is a float like the others.
+    if not np.can_cast(source, target, casting) and not (
+        casting == "same_kind" and is_float(source) and is_float(target)
+    ):
+        raise DTypeError(
+            f"{name}: cannot cast {source} to {target} under the rule {casting!r}; convert it with astype"
+        )
 
 
 def astype(x: DistTensor, dtype: Any) -> DistTensor:
