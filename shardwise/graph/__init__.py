@@ -1,0 +1,5 @@
+"""Whole programs: tracing, rewrite passes, replay, and planning layouts from shapes alone."""
+
+from shardwise.graph.compiled import compile
+
+__all__ = ["compile"]

@@ -1,0 +1,106 @@
+"""Merging small allreduces, whose time is all latency, into one message."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from shardwise.comm.devices import Array, array_module
+from shardwise.graph.program import Node, Program, internal_op, local_node, reshard_node
+from shardwise.layout import DistAttr, Shape, TensorSpec
+
+SMALL_BYTES = 32 * 1024
+BUCKET_BYTES = 1024 * 1024
+
+
+def _pack(*blocks: Array) -> Array:
+    return array_module(blocks[0]).concatenate([block.reshape(-1) for block in blocks])
+
+
+def _unpack(flat: Array, *, shapes: tuple[Shape, ...]) -> list[Array]:
+    blocks, start = [], 0
+    for shape in shapes:
+        stop = start + math.prod(shape)
+        blocks.append(flat[start:stop].reshape(shape))
+        start = stop
+    return blocks
+
+
+_pack_op, _unpack_op = internal_op("pack", _pack), internal_op("unpack", _unpack)
+
+
+@dataclass(eq=False)
+class _Bucket:
+    members: list[Node] = field(default_factory=list)
+    nbytes: int = 0
+    deadline: int = 0
+    """The position of the first node that needs one of the results."""
+
+
+def merge_small_reductions(program: Program) -> Program:
+    """Each reduction waits until a result is needed, and then goes with all others that are ready."""
+    end = len(program.nodes)
+    position: dict[Node | None, int] = {node: at for at, node in enumerate(program.nodes)} | {None: end}
+    readers = program.readers()
+    born = {value: position[node] for value, node in program.producers().items()}
+    filling: dict[Any, _Bucket] = {}
+    buckets: dict[Node, _Bucket] = {}
+    for node in filter(_is_small_allreduce, program.nodes):
+        spec = node.operands[0].spec
+        kind = (spec.mesh, tuple(spec.attr.partial.items()), spec.dtype, spec.device)
+        bucket = filling.get(kind)
+        needed = min(position[reader] for reader in readers[node.output])
+        if (
+            bucket is None
+            or born.get(node.operands[0], -1) >= bucket.deadline
+            or bucket.nbytes + _block_bytes(spec) > BUCKET_BYTES
+        ):
+            bucket = filling[kind] = _Bucket(deadline=needed)
+        bucket.members.append(node)
+        bucket.nbytes += _block_bytes(spec)
+        bucket.deadline = min(bucket.deadline, needed)
+        buckets[node] = bucket
+        # Whatever reads this result must not be put into the same bucket, nor run before it.
+        born[node.output] = end
+
+    due: dict[int, list[Node]] = {}
+    for bucket in dict.fromkeys(buckets.values()):
+        if len(bucket.members) > 1:
+            due.setdefault(bucket.deadline, []).extend(_merged(bucket.members))
+    nodes = []
+    for at, node in enumerate(program.nodes):
+        nodes += due.get(at, ())
+        if node not in buckets or len(buckets[node].members) == 1:
+            nodes.append(node)
+    return program.with_nodes(nodes + due.get(end, []))
+
+
+def _is_small_allreduce(node: Node) -> bool:
+    if not node.is_reshard or not node.call.cost:
+        return False
+    spec = node.operands[0].spec
+    return (
+        node.output.spec.attr is spec.attr.reduced()
+        and not any(length % spec.attr.part_count(axis) for axis, length in enumerate(spec.shape))
+        and _block_bytes(spec) <= SMALL_BYTES
+    )
+
+
+def _block_bytes(spec: TensorSpec) -> int:
+    return spec.nbytes // spec.mesh.count(spec.attr.sharded_dims)
+
+
+def _merged(members: list[Node]) -> list[Node]:
+    terms, first = [node.operands[0] for node in members], members[0]
+    model = terms[0].spec
+    shapes = tuple(term.spec.local_shape(model.mesh.ranks[0]) for term in terms)
+    sharded = tuple(sorted({dim for term in terms for dim in term.spec.attr.sharded_dims}))
+    length = sum(map(math.prod, shapes)) * model.mesh.count(sharded)
+    layout = DistAttr.of(model.mesh, (sharded,), tuple(model.attr.partial), model.attr.reduction)
+    flat = TensorSpec((length,), layout, model.dtype, model.device)
+    pack = local_node(_pack_op, terms, [flat], first.source)
+    reduce = reshard_node(pack.output, flat, layout.reduced(), first.call.label, first.source)
+    totals = tuple(node.output for node in members)
+    unpack = local_node(_unpack_op, reduce.results, [v.spec for v in totals], first.source, shapes=shapes)
+    return [pack, reduce, replace(unpack, outputs=totals)]
