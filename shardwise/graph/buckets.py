@@ -2,32 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from shardwise.comm.devices import Array, array_module
-from shardwise.graph.program import Node, Program, internal_op, local_node, reshard_node
-from shardwise.layout import DistAttr, Shape, TensorSpec
+from shardwise.graph.program import Node, Program, op_nodes, reshard_node
+from shardwise.layout import TensorSpec
 
 SMALL_BYTES = 32 * 1024
 BUCKET_BYTES = 1024 * 1024
-
-
-def _pack(*blocks: Array) -> Array:
-    return array_module(blocks[0]).concatenate([block.reshape(-1) for block in blocks])
-
-
-def _unpack(flat: Array, *, shapes: tuple[Shape, ...]) -> list[Array]:
-    blocks, start = [], 0
-    for shape in shapes:
-        stop = start + math.prod(shape)
-        blocks.append(flat[start:stop].reshape(shape))
-        start = stop
-    return blocks
-
-
-_pack_op, _unpack_op = internal_op("pack", _pack), internal_op("unpack", _unpack)
 
 
 @dataclass(eq=False)
@@ -82,7 +64,7 @@ def _is_small_allreduce(node: Node) -> bool:
     spec = node.operands[0].spec
     return (
         node.output.spec.attr is spec.attr.reduced()
-        and not any(length % spec.attr.part_count(axis) for axis, length in enumerate(spec.shape))
+        and spec.attr.reduction == "sum"
         and _block_bytes(spec) <= SMALL_BYTES
     )
 
@@ -92,15 +74,9 @@ def _block_bytes(spec: TensorSpec) -> int:
 
 
 def _merged(members: list[Node]) -> list[Node]:
-    terms, first = [node.operands[0] for node in members], members[0]
-    model = terms[0].spec
-    shapes = tuple(term.spec.local_shape(model.mesh.ranks[0]) for term in terms)
-    sharded = tuple(sorted({dim for term in terms for dim in term.spec.attr.sharded_dims}))
-    length = sum(map(math.prod, shapes)) * model.mesh.count(sharded)
-    layout = DistAttr.of(model.mesh, (sharded,), tuple(model.attr.partial), model.attr.reduction)
-    flat = TensorSpec((length,), layout, model.dtype, model.device)
-    pack = local_node(_pack_op, terms, [flat], first.source)
-    reduce = reshard_node(pack.output, flat, layout.reduced(), first.call.label, first.source)
-    totals = tuple(node.output for node in members)
-    unpack = local_node(_unpack_op, reduce.results, [v.spec for v in totals], first.source, shapes=shapes)
+    first, totals = members[0], tuple(node.output for node in members)
+    (pack,) = op_nodes("pack", [node.operands[0] for node in members], first.source)
+    packed = pack.output
+    reduce = reshard_node(packed, packed.spec, packed.spec.attr.reduced(), first.call.label, first.source)
+    (unpack,) = op_nodes("unpack", reduce.results, first.source, specs=tuple(total.spec for total in totals))
     return [pack, reduce, replace(unpack, outputs=totals)]

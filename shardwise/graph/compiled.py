@@ -37,7 +37,9 @@ class Compiled:
     def program(self) -> Program:
         """What the latest call ran."""
         if self._program is None:
-            raise UsageError("there is no program before the first call; call the function, or use sw.explain")
+            raise UsageError(
+                "there is no program before the first call; call the function, or use sw.explain"
+            )
         return self._program
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -78,7 +80,7 @@ class Compiled:
         self._replays[key] = earlier
         trace = Trace(self.__wrapped__, args, kwargs)
         replay = Replay(trace)
-        if trace.obstacle is None:
+        if (obstacle := trace.obstacle()) is None:
             earlier.insert(0, replay)
         while len(self._replays) > KEPT_PROGRAMS or sum(map(len, self._replays.values())) > KEPT_PROGRAMS:
             oldest = next(iter(self._replays))
@@ -86,12 +88,14 @@ class Compiled:
             if not self._replays[oldest]:
                 del self._replays[oldest]
         if self._traces_in_a_row == WARN_AFTER_TRACES:
-            reason = trace.obstacle or (
+            reason = obstacle or (
                 f"{variable or 'a shape, layout or Python number among its inputs'} keeps changing; "
                 "pass a number that changes as a 0-D NumPy array"
             )
             name = getattr(self.__wrapped__, "__name__", "the function")
-            warnings.warn(f"{name} is traced anew for every call, because {reason}", RuntimeWarning, stacklevel=3)
+            warnings.warn(
+                f"{name} is traced anew for every call, because {reason}", RuntimeWarning, stacklevel=3
+            )
         return replay, [held.tensor for held in trace.held]
 
 

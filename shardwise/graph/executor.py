@@ -31,7 +31,9 @@ class Executor:
             if call.direct is not None and not spare:
                 blocks[out[0]] = call.direct(*fetch(blocks), **attrs)
             else:
-                donated = [i for i, at in spare if blocks[at] is not None and buffers.is_exclusive(blocks, at)]
+                donated = [
+                    i for i, at in spare if blocks[at] is not None and buffers.is_exclusive(blocks, at)
+                ]
                 blocks[out[0] : out[1]] = call.run(list(fetch(blocks)), attrs, donated, source)
             for place in dead:
                 blocks[place] = None

@@ -15,10 +15,9 @@ import numpy as np
 from shardwise.comm.devices import Array
 from shardwise.comm.dtypes import working_dtype
 from shardwise.graph.products import Contraction, Finder
-from shardwise.graph.program import Node, Program, Value, expand, reshard_node
+from shardwise.graph.program import Node, Program, Value, expand, op_nodes, reshard_node
 from shardwise.layout import TensorSpec
 from shardwise.runtime.call import Call
-from shardwise.runtime.op import OPS
 from shardwise.runtime.ops.matmul import fused_op
 
 View = tuple[Value, tuple[int, ...]]
@@ -132,7 +131,7 @@ class _Rewrite:
             "multi_precision": dweight.spec.dtype != np.result_type(x.spec.dtype, dout.spec.dtype),
             "has_bias": dbias is not None,
         }
-        specs = [operand and _stored(operand) for operand in (x, dout, dweight, dbias)]
+        specs = [operand and operand.stored for operand in (x, dout, dweight, dbias)]
         if bias_of_first:
             call = _mirrored(fused_op.work_out(_mirror_operands(specs), None, attrs))
         else:
@@ -148,17 +147,14 @@ class _Rewrite:
         return value if order == tuple(sorted(order)) else self._emit("transpose", [value], axes=order)
 
     def _emit(self, name: str, operands: list[Value], **attrs: Any) -> Value:
-        call = OPS[name].work_out(list(map(_stored, operands)), None, attrs)
-        self.nodes += expand(call, operands, attrs, self.source)
+        self.nodes += op_nodes(name, operands, self.source, **attrs)
         return self.nodes[-1].output
 
 
-def _stored(value: Value) -> TensorSpec:
-    return value.spec.with_attr(value.spec.attr)
-
-
 def _transposed(spec: Any) -> TensorSpec:
-    return TensorSpec(spec.shape[::-1], spec.attr.with_mapping(spec.attr.dims_mapping[::-1]), spec.dtype, spec.device)
+    return TensorSpec(
+        spec.shape[::-1], spec.attr.with_mapping(spec.attr.dims_mapping[::-1]), spec.dtype, spec.device
+    )
 
 
 def _mirror_operands(specs: Any) -> tuple[Any, ...]:
@@ -173,7 +169,9 @@ def _mirrored(call: Call) -> Call:
         for index, (old, new) in enumerate(zip(given, ready, strict=True))
         for _, transfer in reshard_node(Value(old), old, new.attr, "", "").call.transfers
     )
-    return Call(_mirrored_op, call.label, given, ready, transfers, (_transposed(call.output), call.outputs[1]))
+    return Call(
+        _mirrored_op, call.label, given, ready, transfers, (_transposed(call.output), call.outputs[1])
+    )
 
 
 def _bias_of_first(dout: Array, x: Array, dweight: Array, dbias: Array, *, site: Any, **attrs: Any) -> Any:

@@ -147,4 +147,6 @@ def _order(transpose: Node) -> tuple[int, ...]:
 
 def _keeps_last_axis(node: Node, axis: int) -> bool:
     shape = node.output.spec.shape
-    return node.name == "reshape" and axis == len(shape) - 1 and node.operands[0].spec.shape[-1:] == shape[-1:]
+    return (
+        node.name == "reshape" and axis == len(shape) - 1 and node.operands[0].spec.shape[-1:] == shape[-1:]
+    )

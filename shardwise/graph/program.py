@@ -13,7 +13,7 @@ from shardwise.comm.plan import Transfer, plan_transfer
 from shardwise.errors import UsageError
 from shardwise.layout import DistAttr, TensorSpec
 from shardwise.runtime.call import Call
-from shardwise.runtime.op import Op
+from shardwise.runtime.op import OPS, Op
 from shardwise.runtime.ops.matmul import fused_op
 from shardwise.runtime.ops.moves import reshard_op
 
@@ -31,6 +31,11 @@ class Value:
     def __init__(self, spec: TensorSpec, is_parameter: bool = False) -> None:
         self.spec = spec
         self.is_parameter = is_parameter
+
+    @property
+    def stored(self) -> TensorSpec:
+        """The spec, without the layout that a fully sharded parameter is gathered to."""
+        return self.spec.with_attr(self.spec.attr)
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(name) if name.startswith("__") else UsageError(NO_DATA)
@@ -153,7 +158,9 @@ def internal_op(name: str, kernel: Callable[..., Any]) -> Op:
 _operand_reshard = internal_op("reshard", lambda block, cause: block)
 
 
-def local_node(op: Op, operands: Sequence[Value], specs: Sequence[TensorSpec], source: str, **attrs: Any) -> Node:
+def local_node(
+    op: Op, operands: Sequence[Value], specs: Sequence[TensorSpec], source: str, **attrs: Any
+) -> Node:
     given = tuple(operand.spec for operand in operands)
     call = Call(op, op.name, given, given, (), tuple(specs))
     return Node(call, tuple(operands), attrs, tuple(map(Value, specs)), source)
@@ -183,6 +190,12 @@ def expand(call: Call, operands: Sequence[Any], attrs: dict[str, Any], source: s
         call = _without_transfers(call)
     outputs = tuple([spec and Value(spec) for spec in call.outputs])
     return [*nodes, Node(call, tuple(operands), attrs, outputs, source)]
+
+
+def op_nodes(name: str, operands: Sequence[Value], source: str, **attrs: Any) -> list[Node]:
+    """The nodes that calling the op `name` would have left in a trace."""
+    call = OPS[name].work_out([operand.stored for operand in operands], None, attrs)
+    return expand(call, operands, attrs, source)
 
 
 @lru_cache(maxsize=4096)

@@ -13,7 +13,7 @@ import numpy as np
 from shardwise.comm.log import user_source
 from shardwise.graph.arrays import PlainArguments
 from shardwise.graph.program import Node, Value, expand, internal_op, local_node
-from shardwise.graph.trees import flatten
+from shardwise.graph.trees import flatten, unflatten
 from shardwise.layout import TensorSpec
 from shardwise.runtime.call import Call
 from shardwise.runtime.mode import mode, switched
@@ -35,6 +35,13 @@ class Held:
     spec: TensorSpec
     slot: Slot | None
     value: Value
+
+    @property
+    def has_changed(self) -> bool:
+        tensor = self.tensor
+        return (
+            tensor._block is not self.value or tensor._spec is not self.spec or tensor._slot is not self.slot
+        )
 
 
 @dataclass(eq=False)
@@ -66,7 +73,9 @@ class Recorder:
         self.shares_gradient = False
         """Whether one tensor was reached both as a `.grad` and in another way."""
 
-    def run(self, call: Call, operands: tuple[Any, ...], attrs: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+    def run(
+        self, call: Call, operands: tuple[Any, ...], attrs: dict[str, Any]
+    ) -> tuple[list[Any], list[Any]]:
         source = user_source()
         values = [self._value(o, source) if isinstance(o, DistTensor) else o for o in operands]
         self.nodes += expand(call, values, attrs, source)
@@ -86,17 +95,15 @@ class Recorder:
         self.feeds[value] = produce
         return value
 
-    def will_change(self, tensor: DistTensor) -> None:
-        pass
-
-    def follow_constants(self) -> None:
+    def follow_constants(self) -> list[Any]:
         """Read arrays anew for each run, as eager mode would, unless the function itself changed them."""
         for value, array, snapshot in self.constants:
             if isinstance(array, np.ndarray) and array.tobytes() == snapshot.tobytes():
                 self.feeds[value] = array.view
+        return [array for _, array, _ in self.constants]
 
     def _value(self, tensor: DistTensor, source: str) -> Value:
-        value, spec = tensor._block, tensor._spec
+        value, spec = (tensor if type(tensor) is DistTensor else tensor.detach())._block, tensor._spec
         if value.spec.attr is spec.attr and value.spec.shape == spec.shape:
             return value
         # The same block under another spec: passes may only trust a value's own.
@@ -116,6 +123,7 @@ class Recorder:
             held.tensor._block, held.tensor._spec, held.tensor._slot = held.block, held.spec, held.slot
         for slot, found in self.gradients.items():
             slot.grad = found.gradient
+        self.made_slots.clear()
 
     def survivors(self) -> list[tuple[DistTensor, Any]]:
         """The tensors that the function made and something still holds, each with its first block."""
@@ -160,6 +168,9 @@ class Recorder:
             tensors, structure = flatten(gradient)
             self.shares_gradient |= any(id(tensor) in self.held for tensor in tensors)
             self.gradients[slot] = HeldGradient(gradient, structure, tuple(map(self.hold, tensors)))
+            # A sparse gradient rearranges itself when it is read, so the function gets a twin.
+            gradient = unflatten(structure, iter(tensors))
+            _GRAD.__set__(slot, gradient)
         return gradient
 
     def _write_gradient(self, slot: Slot, gradient: Any) -> None:

@@ -31,8 +31,15 @@ class Replay:
         self.program = optimize(trace.program)
         self.execute = Executor(self.program)
         self.surroundings, self.plain, self.tape = trace.surroundings, trace.plain, trace.tape
-        self.feeds = [(produce, value.spec, rank() in value.spec.mesh) for value, produce in trace.feeds.items()]
-        self.changed, self.left, self.fresh, self.result = trace.changed, trace.left, trace.fresh, trace.result
+        self.feeds = [
+            (produce, value.spec, rank() in value.spec.mesh) for value, produce in trace.feeds.items()
+        ]
+        self.changed, self.left, self.fresh, self.result = (
+            trace.changed,
+            trace.left,
+            trace.fresh,
+            trace.result,
+        )
 
         count = len(trace.arguments)
         self.argument_slots = {held.slot: i for i, held in enumerate(trace.held[:count]) if held.slot}

@@ -74,5 +74,7 @@ def _tensors_in(holder: Any, seen: set[int]) -> Iterator[DistTensor]:
     if isinstance(holder, DistTensor):
         yield holder
     elif isinstance(holder, FunctionType | CellType | functools.partial | list | tuple | dict):
-        for part in holder.__closure__ or () if isinstance(holder, FunctionType) else gc.get_referents(holder):
+        for part in (
+            holder.__closure__ or () if isinstance(holder, FunctionType) else gc.get_referents(holder)
+        ):
             yield from _tensors_in(part, seen)

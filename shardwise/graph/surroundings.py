@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import functools
+import dis
+import gc
 import inspect
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,141 +18,150 @@ from shardwise.runtime.tensor import DistTensor
 
 _NUMBERS = (int, float, complex, str, np.generic, type(None))
 _MOST_OBJECTS = 20_000
+_LONGEST_LIST_OF_SETTINGS = 8
 
 Reader = Callable[[], Any]
 
 
-class Surroundings:
-    """A program stays valid while each variable that it may depend on holds what it did after tracing.
+class _Variable(NamedTuple):
+    name: str
+    key: Any
+    """How code would refer to it: a name, or a constant index."""
+    read: Reader
+    value: Any
+    holder: _Variable | None
 
-    Those are the variables that lead to a tensor or array it used, flags such as `training`, and the
-    numbers and strings that the function's code names.
+    def is_unchanged(self) -> bool:
+        try:
+            found = self.read()
+        except (LookupError, ValueError):
+            return False
+        if type(self.value) is weakref.ref:
+            return found is self.value()
+        alike = isinstance(found, _NUMBERS) and type(found) is type(self.value)
+        return found is self.value or (alike and found == self.value)
+
+
+class Surroundings:
+    """A program stays valid while the variables that it may depend on hold what they did before tracing.
+
+    Those are the ways to each tensor and array that it used, flags such as `training`, and the numbers and
+    strings that the function's code names, except for counters that it only adds to.
     """
 
-    def __init__(self, roots: dict[str, Any], used: Sequence[Any]) -> None:
+    def __init__(self, roots: dict[str, Any]) -> None:
         self.names: dict[int, str] = {}
         """How the function reaches each used object, by id."""
-        self._objects: list[tuple[str, Reader, Reader]] = []
-        self._numbers: list[tuple[str, Reader, Any]] = []
-        self._used = set(map(id, used))
-        self._words: set[Any] = set()
-        self._seen: set[int] = set()
-        self._queue: deque[tuple[str, Any, tuple[Any, ...]]] = deque((n, r, ()) for n, r in roots.items())
-        self._watched: set[Reader] = set()
-        while self._queue and len(self._seen) < _MOST_OBJECTS:
-            self._visit(*self._queue.popleft())
+        self._variables: list[_Variable] = []
+        self._words: set[Any] = {"__call__", "forward"}
+        self._read_words: set[Any] = set()
+        self._classes: set[type] = set()
+        self._queue: deque[tuple[str, Any, _Variable | None]] = deque((n, r, None) for n, r in roots.items())
+        seen: dict[int, Any] = {}
+        while self._queue and len(seen) < _MOST_OBJECTS:
+            name, holder, variable = self._queue.popleft()
+            if id(holder) not in seen:
+                seen[id(holder)] = holder
+                self._visit(name, holder, variable)
+            if not self._queue:
+                self._queue += [("", method, None) for method in self._methods() if id(method) not in seen]
+
+    def narrow(self, used: Sequence[Any]) -> None:
+        """After tracing, keep only the variables that matter."""
+        wanted, kept = set(map(id, used)), {}
+        for variable in self._variables:
+            value = variable.value() if type(variable.value) is weakref.ref else variable.value
+            if id(value) in wanted:
+                self.names.setdefault(id(value), variable.name)
+            elif not isinstance(value, bool) and not self._is_setting(variable):
+                continue
+            link: _Variable | None = variable
+            while link is not None and id(link) not in kept:
+                kept[id(link)], link = link, link.holder
+        self._variables = list(kept.values())
 
     def changed(self) -> str | None:
         """The name of a variable that no longer holds the same."""
-        name = None
-        try:
-            for name, read, expected in self._objects:
-                if read() is not expected():
-                    return name
-            for name, read, number in self._numbers:
-                found = read()
-                if found is not number and (type(found) is not type(number) or found != number):
-                    return name
-        except (LookupError, AttributeError, ValueError):
-            return name
-        return None
+        return next((variable.name for variable in self._variables if not variable.is_unchanged()), None)
 
-    def _visit(self, name: str, holder: Any, path: tuple[Any, ...]) -> None:
-        if id(holder) in self._seen:
-            return
-        self._seen.add(id(holder))
-        # shardwise's own numbers, such as a learning rate, reach a program anew in each run.
-        is_ours = _is_ours(type(holder))
+    def _is_setting(self, variable: _Variable) -> bool:
+        if not isinstance(variable.value, _NUMBERS) or variable.key not in self._words:
+            return False
+        # An index such as 0 says little by itself: what counts is whether code reads the list.
+        word = variable.holder.key if type(variable.key) is int and variable.holder else variable.key
+        return variable.is_unchanged() or word in self._read_words
+
+    def _visit(self, name: str, holder: Any, way: _Variable | None) -> None:
+        # shardwise's own numbers, such as an optimizer's step counts, reach a program anew in each run.
+        is_inside = isinstance(holder, dict | list | tuple) and way is not None and way.key is None
         for label, key, read in self._entries(name, holder):
-            value, here = read(), (*path, (label, read))
-            if isinstance(value, DistTensor | np.ndarray):
-                if id(value) in self._used:
-                    self.names.setdefault(id(value), label)
-                    self._watch(here)
-            elif isinstance(value, bool) or (
-                isinstance(value, _NUMBERS) and key in self._words and not is_ours
-            ):
-                self._numbers.append((label, read, value))
-                self._watch(path)
-            elif not isinstance(value, (*_NUMBERS, ModuleType, type)):
-                self._queue.append((label, value, here))
-
-    def _watch(self, path: tuple[Any, ...]) -> None:
-        for label, read in path:
-            if read not in self._watched:
-                self._watched.add(read)
-                self._objects.append((label, read, _reference(read())))
+            is_live = is_inside or (_is_library(type(holder)) and key.startswith("_"))
+            value = read()
+            # A tensor is not kept alive just to be compared.
+            kept = weakref.ref(value) if isinstance(value, DistTensor) else value
+            variable = _Variable(label, None if is_live else key, read, kept, way)
+            if isinstance(value, (DistTensor, np.ndarray, *_NUMBERS)):
+                self._variables.append(variable)
+            elif not isinstance(value, ModuleType | type):
+                self._queue.append((label, value, variable))
 
     def _entries(self, name: str, holder: Any) -> Iterator[tuple[str, Any, Reader]]:
-        if isinstance(holder, FunctionType):
-            if not _is_ours(holder):
-                yield from self._variables(holder)
-            self._follow(name, getattr(holder, "__wrapped__", None))
-        elif isinstance(holder, MethodType):
-            self._follow(name, holder.__func__)
-            yield "self", None, functools.partial(getattr, holder, "__self__")
-        elif isinstance(holder, functools.partial):
-            for part in (holder.func, holder.args, holder.keywords):
-                self._follow(name, part)
+        if isinstance(holder, MethodType):
+            self._queue += [("self", holder.__self__, None), (name, holder.__func__, None)]
+        elif isinstance(holder, partial):
+            self._queue += [(name, part, None) for part in (holder.func, holder.args, holder.keywords)]
         elif isinstance(holder, dict):
             for key in holder:
-                word = key if isinstance(key, str) else None
-                yield f"{name}[{key!r}]", word, functools.partial(holder.__getitem__, key)
+                yield f"{name}[{key!r}]", key, partial(holder.__getitem__, key)
         elif isinstance(holder, list | tuple):
-            if holder and not isinstance(holder[0], _NUMBERS[:-1]) or len(holder) <= 4:
+            if len(holder) <= _LONGEST_LIST_OF_SETTINGS or not isinstance(holder[0], _NUMBERS):
                 for index in range(len(holder)):
-                    yield f"{name}[{index}]", index, functools.partial(holder.__getitem__, index)
+                    yield f"{name}[{index}]", index, partial(holder.__getitem__, index)
         elif isinstance(attributes := getattr(holder, "__dict__", None), dict):
-            for word in [*filter(self._is_name, self._words), "__call__", "forward"]:
-                method = inspect.getattr_static(type(holder), word, None)
-                if isinstance(method, FunctionType):
-                    self._queue.appendleft((name, method, ()))
-            for key in attributes:
-                yield f"{name}.{key}", key, functools.partial(attributes.__getitem__, key)
+            if isinstance(holder, FunctionType) and not _is_library(holder):
+                yield from self._variables_of(holder)
+            self._classes.add(type(holder))
+            for key in ["__wrapped__"] if "__wrapped__" in attributes else attributes:
+                yield f"{name}.{key}", key, partial(attributes.__getitem__, key)
 
-    def _variables(self, function: FunctionType) -> Iterator[tuple[str, Any, Reader]]:
+    def _variables_of(self, function: FunctionType) -> Iterator[tuple[str, Any, Reader]]:
         code, scope = function.__code__, function.__globals__
-        words = set(_words_in(code))
-        self._words |= words | set(code.co_freevars)
+        words = _words_in(code)
+        self._words.update(word for word, _ in words)
+        self._read_words.update(word for word, is_increment in words if not is_increment)
+        self._queue += [("default", value, None) for value in function.__defaults__ or ()]
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            read = functools.partial(getattr, cell, "cell_contents")
-            if _is_filled(read):
-                yield name, name, read
-        for name in sorted(filter(self._is_name, words)):
+            # A cell is empty until its variable is first assigned.
+            if gc.get_referents(cell):
+                yield name, name, partial(getattr, cell, "cell_contents")
+        for name in dict(words):
             if name in scope:
-                yield name, name, functools.partial(scope.__getitem__, name)
+                yield name, name, partial(scope.__getitem__, name)
 
-    def _follow(self, name: str, value: Any) -> None:
-        if value is not None:
-            self._queue.appendleft((name, value, ()))
-
-    @staticmethod
-    def _is_name(word: Any) -> bool:
-        return isinstance(word, str) and word.isidentifier()
-
-
-def _words_in(code: CodeType) -> Iterator[Any]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _words_in(constant)
-        elif isinstance(constant, str | int):
-            yield constant
+    def _methods(self) -> Iterator[FunctionType]:
+        """Of the classes met so far, those that the code met so far may call."""
+        for kind in self._classes:
+            for base in inspect.getmro(kind):
+                for name, member in vars(base).items():
+                    member = member.fget if isinstance(member, property) else member
+                    if name in self._words and isinstance(member, FunctionType):
+                        yield member
 
 
-def _is_ours(definition: Any) -> bool:
+@lru_cache(maxsize=1024)
+def _words_in(code: CodeType) -> tuple[Any, ...]:
+    """The variables, attributes and constant keys that code uses, and for each use whether it is in `x += y`."""
+    words: list[Any] = []
+    steps = list(dis.get_instructions(code))
+    increments = {step.positions.lineno for step in steps if step.argrepr == "+=" and step.positions}
+    for step in steps:
+        if isinstance(step.argval, CodeType):
+            words += _words_in(step.argval)
+        elif step.opname.startswith(("LOAD_", "STORE_ATTR")) and isinstance(step.argval, str | int):
+            words.append((step.argval, step.positions is not None and step.positions.lineno in increments))
+    return tuple(words)
+
+
+def _is_library(definition: Any) -> bool:
     package, _, rest = (definition.__module__ or "").partition(".")
     return package == "numpy" or (package == "shardwise" and not rest.startswith("examples"))
-
-
-def _is_filled(read: Reader) -> bool:
-    try:
-        read()
-    except ValueError:
-        return False
-    return True
-
-
-def _reference(value: Any) -> Reader:
-    """A tensor is not kept alive just to be compared."""
-    return weakref.ref(value) if isinstance(value, DistTensor) else lambda: value

@@ -39,100 +39,93 @@ class Trace:
     """
 
     def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        roots = {"fn": fn} | {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
+        self.surroundings = Surroundings({name: root for name, root in roots.items() if not flatten(root)[0]})
         self.plain = PlainArguments()
-        recorder = Recorder(self.plain)
+        self._recorder = recorder = Recorder(self.plain)
         self.arguments: list[DistTensor] = list({id(t): t for t in flatten((args, kwargs))[0]}.values())
-        for tensor in self.arguments:
-            recorder.hold(tensor)
         try:
             with recorder.recording():
-                results = [
-                    fn(
-                        *[self._with_stand_ins(value) for value in args],
-                        **{name: self._with_stand_ins(value) for name, value in kwargs.items()},
-                    )
-                ]
-            self._conclude(recorder, results)
+                for tensor in self.arguments:
+                    recorder.hold(tensor)
+                trees, made, _new_leaves = self._take_apart(self._call(fn, args, kwargs))
         except BaseException:
             recorder.restore()
-            _reset_new_state(recorder)
+            self.abandon()
             raise
-        self._recorder = recorder
-        roots = {"fn": fn} | {f"args[{i}]": value for i, value in enumerate(args)} | kwargs
-        roots = {name: root for name, root in roots.items() if not flatten(root)[0]}
-        used = [held.tensor for held in self.held] + [array for _, array, _ in recorder.constants]
-        self.surroundings = Surroundings(roots, used)
-        self._name_inputs()
-
-    def abandon(self) -> None:
-        """For a trace that will never run."""
-        _reset_new_state(self._recorder)
-
-    def _with_stand_ins(self, argument: Any) -> Any:
-        return mapped(self.plain.stand_in, argument, np.ndarray)
-
-    def _conclude(self, recorder: Recorder, results: list[Any]) -> None:
         self.held: list[Held] = list(recorder.held.values())
-        self.gradients = recorder.gradients
-        self.feeds = recorder.feeds
-        self.changed = [
-            (index, held.tensor._spec, held.tensor._slot)
-            for index, held in enumerate(self.held)
-            if held.tensor._block is not held.value
-            or held.tensor._spec is not held.spec
-            or held.tensor._slot is not held.slot
-        ]
+        self.gradients, self.feeds = recorder.gradients, recorder.feeds
+        self.changed = [(i, h.tensor._spec, h.tensor._slot) for i, h in enumerate(self.held) if h.has_changed]
         outputs = [self.held[index].tensor._block for index, _, _ in self.changed]
-        written = [slot for slot, found in self.gradients.items() if slot.grad is not found.gradient]
-        written += [slot for slot, found in self.gradients.items() if not found.was_read and slot not in written]
-        trees, made, leaves = self._take_apart(
-            recorder, [mapped(np.asarray, results.pop(), StandIn), *(slot.grad for slot in written)]
-        )
-        recorder.follow_constants()
         recorder.restore()
-        recorder.made_slots.clear()
 
-        self.left = self._left_behind(recorder)
-        del leaves
+        self.left = self._left_behind()
+        """New tensors that something other than the result holds."""
         known = {id(t): index for index, t in enumerate([*(held.tensor for held in self.held), *self.left])}
         fresh = {key: entry for key, entry in made.items() if key not in known}
         known |= {key: index for index, key in enumerate(fresh, len(known))}
         self.fresh = [(spec, slot) for _, spec, slot in fresh.values()]
-        self.result, *gradients = (Tree(shape, tuple(known[key] for key in keys)) for keys, shape in trees)
-        self.written = dict(zip(written, gradients, strict=True))
+        built = {
+            owner: Tree(shape, tuple(map(known.__getitem__, keys))) for owner, (keys, shape) in trees.items()
+        }
+        self.result = built.pop(None)
+        self.written = built
+
         outputs += [tensor._block for tensor in self.left] + [value for value, _, _ in fresh.values()]
         inputs = [held.value for held in self.held] + list(self.feeds)
         self.program = Program(inputs, recorder.nodes, outputs + self.tape.values)
-        self.obstacle = self._obstacle(recorder)
-        """Why the program is right for this one call only, if it is."""
+        self.surroundings.narrow([held.tensor for held in self.held] + recorder.follow_constants())
+        self._name_inputs()
 
-    def _take_apart(
-        self, recorder: Recorder, trees: list[Any]
-    ) -> tuple[list[tuple[list[int], Any]], dict[int, tuple[Value, TensorSpec, Slot | None]], list[Any]]:
+    def abandon(self) -> None:
+        """For a trace that will never run. State that the function made on first use gets its first value."""
+        if any(type(held.block) is Value for held in self._recorder.held.values()):
+            return
+        filled = {
+            node.output: node for node in self._recorder.nodes if node.name == "full" and not node.inputs
+        }
+        for tensor, first in self._recorder.survivors():
+            if (node := filled.get(first)) is not None:
+                tensor._block, tensor._spec = node.call.run(list(node.operands), node.attrs)[0], first.spec
+
+    def _call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
+        """The result, under None, and each gradient that the function wrote, under its slot."""
+
+        def with_stand_ins(argument: Any) -> Any:
+            return mapped(self.plain.stand_in, argument, np.ndarray)
+
+        result = fn(*map(with_stand_ins, args), **{name: with_stand_ins(v) for name, v in kwargs.items()})
+        found = self._recorder.gradients.items()
+        written = {
+            slot: slot.grad for slot, old in found if not old.was_read or slot.grad is not old.gradient
+        }
+        return {None: mapped(np.asarray, result, StandIn), **written}
+
+    def _take_apart(self, trees: dict[Any, Any]) -> tuple[dict[Any, Any], dict[int, Any], list[DistTensor]]:
         """Describe the trees without holding their tensors, so that those which others hold stand out."""
-        flat = [flatten(tree) for tree in trees]
-        tensors = [tensor for leaves, _ in flat for tensor in leaves]
-        outside = [tensor for tensor in tensors if id(tensor) not in recorder.made]
-        self.held += [recorder.hold(tensor) for tensor in outside if id(tensor) not in recorder.held]
-        new = [tensor for tensor in tensors if id(tensor) not in recorder.held]
-        roots = [tensor._slot for tensor in new if tensor._slot is not None and tensor._slot.node is not None]
+        recorder = self._recorder
+        flat = {owner: flatten(tree) for owner, tree in trees.items()}
+        blocks = [(tensor, tensor._block) for leaves, _ in flat.values() for tensor in leaves]
+        new = [(tensor, block, tensor._slot) for tensor, block in blocks if id(tensor) not in recorder.held]
+        roots = [slot for _, _, slot in new if slot is not None and slot.node is not None]
         self.tape = SavedTape(roots, recorder.made_slots, {id(t) for t, _ in recorder.survivors()})
-        made = {id(t): (t._block, t._spec, t._slot if t._slot in self.tape.slots else None) for t in new}
-        # A new leaf and its gradient cannot be made again from blocks alone.
-        leaves = [tensor for tensor in new if tensor._slot is not None and tensor._slot.node is None]
-        return [(list(map(id, tensors)), structure) for tensors, structure in flat], made, leaves
+        made = {id(t): (block, t._spec, slot if slot in self.tape.slots else None) for t, block, slot in new}
+        # A new leaf and its gradient cannot be made again from blocks alone, so it counts as left behind.
+        leaves = [tensor for tensor, _, slot in new if slot is not None and slot.node is None]
+        return {owner: (list(map(id, found)), shape) for owner, (found, shape) in flat.items()}, made, leaves
 
-    def _left_behind(self, recorder: Recorder) -> list[DistTensor]:
+    def _left_behind(self) -> list[DistTensor]:
         def find() -> list[DistTensor]:
             saved = {id(tensor) for entries in self.tape.saved for tensor, _ in entries}
-            left = [tensor for tensor, _ in recorder.survivors()]
+            left = [tensor for tensor, _ in self._recorder.survivors()]
             return left if len(left) > len(saved) else []
 
         if find():
             gc.collect()
         return find()
 
-    def _obstacle(self, recorder: Recorder) -> str | None:
+    def obstacle(self) -> str | None:
+        """Why the program is right for this one call only, if it is."""
         if self.left:
             return (
                 "it leaves a new tensor behind in an outside variable or object; return the tensor, "
@@ -140,13 +133,14 @@ class Trace:
             )
         if self.plain.lent:
             return "it computes with a plain array argument in NumPy; pass a DistTensor, or do that outside"
-        if recorder.shares_gradient:
+        if self._recorder.shares_gradient:
             return "it reaches one tensor both as a .grad and by another name"
         if any(slot is not self.held[index].slot for index, _, slot in self.changed):
             return "it changes an outside tensor in place while recording gradients; use sw.no_grad()"
         if self.written and any(held.slot is not None and held.slot.node is not None for held in self.held):
             return "its backward() runs through ops outside it; move those inside"
-        return None
+        variable = self.surroundings.changed()
+        return variable and f"it changes {variable}"
 
     def _name_inputs(self) -> None:
         names = self.program.names
@@ -159,18 +153,10 @@ class Trace:
         names.update(dict.fromkeys(self.feeds, "array"))
 
 
-def _reset_new_state(recorder: Recorder) -> None:
-    """State that a function creates on first use, as an optimizer does, gets the value it started with."""
-    if any(type(held.block) is Value for held in recorder.held.values()):
-        return
-    constants = {node.output: node for node in recorder.nodes if node.name == "full" and not node.inputs}
-    for tensor, first in recorder.survivors():
-        if (node := constants.get(first)) is not None:
-            tensor._block, tensor._spec = node.call.run(list(node.operands), node.attrs)[0], first.spec
-
-
 class _ShapesOnly:
-    def run(self, call: Call, operands: tuple[Any, ...], attrs: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+    def run(
+        self, call: Call, operands: tuple[Any, ...], attrs: dict[str, Any]
+    ) -> tuple[list[Any], list[Any]]:
         return list(_values(call.ready)), list(_values(call.outputs))
 
     def constant(self, array: Any, spec: TensorSpec) -> Value:
@@ -178,9 +164,6 @@ class _ShapesOnly:
 
     def live(self, produce: Callable[[], Any], spec: TensorSpec) -> Value:
         return Value(spec)
-
-    def will_change(self, tensor: DistTensor) -> None:
-        pass
 
 
 def _values(specs: Sequence[TensorSpec | None]) -> Iterator[Value | None]:

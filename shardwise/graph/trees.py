@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from shardwise.runtime.ops.embedding import RowGradient
 from shardwise.runtime.tensor import DistTensor
 
 _LEAF = "leaf"
@@ -38,6 +39,10 @@ def flatten(tree: Any, kinds: Any = DistTensor) -> tuple[list[Any], Any]:
 
 
 def _structure(tree: Any, kinds: Any, leaves: list[Any]) -> Any:
+    if type(tree) is RowGradient:
+        if tree.lookups:
+            return RowGradient, tree._spec, (_structure(tree.lookups, kinds, leaves),)
+        tree = tree.detach()
     if isinstance(tree, kinds):
         leaves.append(tree)
         return _LEAF
@@ -67,6 +72,8 @@ def unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
     items = [unflatten(child, leaves) for child in children]
     if names is None:
         return getattr(kind, "_make", kind)(items)
+    if kind is RowGradient:
+        return RowGradient(items[0], names)
     if kind is dict:
         return dict(zip(names, items, strict=True))
     made = object.__new__(kind)

@@ -10,7 +10,6 @@ from shardwise.layout import TensorSpec
 
 if TYPE_CHECKING:
     from shardwise.runtime.call import Call
-    from shardwise.runtime.tensor import DistTensor
 
 
 class Tracer(Protocol):
@@ -26,9 +25,6 @@ class Tracer(Protocol):
 
     def live(self, produce: Callable[[], Any], spec: TensorSpec) -> Any:
         """The block of a small replicated tensor whose value is `produce()`, called anew for each run."""
-
-    def will_change(self, tensor: DistTensor) -> None:
-        """The tensor is about to take another value or layout, or its `.grad` to be read or written."""
 
 
 class _Mode:

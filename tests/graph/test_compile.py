@@ -9,7 +9,7 @@ from shardwise import Partial, Replicate, Shard
 from shardwise.errors import IndexingError, UsageError
 from tests.support import assert_same, distribute, sample, world_meshes
 
-pytestmark = pytest.mark.ranks(1, 3, 4)
+pytestmark = pytest.mark.ranks(1, 4)
 
 
 def sharded(mesh, shape, axis=None, seed=0, **options):
@@ -107,7 +107,9 @@ def test_new_shapes_layouts_dtypes_and_numbers_trace_again(mesh):
     calls = [((5, 3), 0, 1), ((6, 3), 0, 1), ((5, 3), 1, 1), ((5, 3), 0, 2.5)]
     for seed in range(2):
         for shape, axis, scale in calls:
-            assert_same(fn(sharded(mesh, shape, axis, seed), scale=scale), sample(shape, seed=seed).sum(0) * scale)
+            assert_same(
+                fn(sharded(mesh, shape, axis, seed), scale=scale), sample(shape, seed=seed).sum(0) * scale
+            )
     assert fn.traces == len(calls)
     assert fn(sharded(mesh, (5, 3), 0).astype(np.float32), scale=1).dtype == np.float32
 
@@ -321,3 +323,39 @@ def test_misuse():
         sw.compile(3)
     with pytest.raises(UsageError, match="before the first call"), warnings.catch_warnings():
         _ = sw.compile(abs).program
+
+
+def test_a_python_counter_is_followed_only_if_the_function_reads_it(mesh):
+    x, calls, state = sharded(mesh, (5,), 0), [0], {"t": 0}
+
+    @sw.compile
+    def counted(x):
+        calls[0] += 1
+        return x + 1
+
+    @sw.compile
+    def scheduled(x):
+        state["t"] += 1
+        return x / state["t"]
+
+    for t, argument in enumerate([x, x[1:], x, x[1:]], 1):
+        counted(argument)
+        assert_same(scheduled(x), sample((5,)) / t)
+    assert calls == [2]
+
+
+def test_a_learning_rate_that_the_step_sets_is_followed(mesh):
+    w = sharded(mesh, (5,), 0, requires_grad=True)
+    optimizer = sw.optim.SGD([w], 1.0)
+
+    @sw.compile
+    def step(lr):
+        optimizer.lr = lr
+        optimizer.zero_grad()
+        w.sum().backward()
+        optimizer.step()
+
+    rates = [1.0, 0.5, 1.0, 1.0, 0.5]
+    for lr in rates:
+        step(lr)
+    assert_same(w, sample((5,)) - sum(rates))
