@@ -2,7 +2,7 @@
 #     make test-gpu PYTHON=python
 BASE_PYTHON ?= python3
 VENV ?= .venv
-CUDA ?= 12
+CUDA ?= cuda12
 RANKS ?= 4
 ARGS ?=
 
@@ -13,12 +13,13 @@ PYTHON = $(VENV)/bin/python
 needs = $(foreach extra,$(1),$(VENV)/.has-$(extra))
 endif
 
-RUN = $(PYTHON) -m shardwise run -n $(RANKS)
+# An existing environment need not have the package installed.
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 .PHONY: demo test test-openmpi test-install test-gpu lint format bench bench-gpu clean
 
 demo: $(call needs,mpich)
-	$(RUN) -m shardwise.examples.word_vectors $(ARGS)
+	$(PYTHON) -m shardwise run -n $(RANKS) -m shardwise.examples.word_vectors $(ARGS)
 
 test: $(call needs,mpich dev)
 	$(PYTHON) -m pytest -q $(ARGS)
@@ -30,8 +31,8 @@ test-openmpi: .venv-openmpi/.ready
 test-install: $(call needs,dev)
 	PYTHON=$(PYTHON) bash .ci/check-install
 
-test-gpu: $(call needs,mpich dev cuda$(CUDA))
-	$(PYTHON) -m pytest -q -m gpu $(ARGS)
+test-gpu: $(call needs,mpich dev $(CUDA))
+	SHARDWISE_TEST_GPU=1 $(PYTHON) -m pytest -q tests/gpu $(ARGS)
 
 lint: $(call needs,dev)
 	$(PYTHON) -m ruff format --check .
@@ -46,8 +47,8 @@ format: $(call needs,dev)
 bench: $(call needs,mpich bench)
 	$(PYTHON) -m benchmarks $(ARGS)
 
-bench-gpu: $(call needs,mpich cuda$(CUDA))
-	$(PYTHON) -m benchmarks.gpu $(ARGS)
+bench-gpu: $(call needs,mpich $(CUDA))
+	$(PYTHON) benchmarks/gpu.py $(ARGS)
 
 clean:
 	rm -rf .venv .venv-openmpi build dist *.egg-info .*_cache

@@ -6,7 +6,8 @@ shardwise run -n 4 -m shardwise.examples.word_vectors [TEXT_FILE]
 from __future__ import annotations
 
 import argparse
-import re
+import math
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -32,7 +33,10 @@ def loss_of(
 
 def encode(text: str, vocabulary_size: int) -> tuple[list[str], np.ndarray]:
     """The commonest words, and the text as their ids."""
-    tokens = re.findall(r"[^\W\d_]{2,}", text.lower())
+    text = unicodedata.normalize("NFKC", text).lower()
+    # Letters and their marks, which `\w` leaves out: many scripts write vowels with them.
+    gaps = {ord(char): " " for char in set(text) if unicodedata.category(char)[0] not in "LM"}
+    tokens = [token for token in text.translate(gaps).split() if len(token) > 1]
     words = [word for word, _ in Counter(tokens).most_common(vocabulary_size)]
     index = {word: number for number, word in enumerate(words)}
     return words, np.array([index[token] for token in tokens if token in index], np.int64)
@@ -49,6 +53,11 @@ def batches(
         for _ in range(len(text) // size + 1):
             centres = rng.integers(-WINDOW[0], len(text) - WINDOW[-1], size)
             yield [text[centres + offset] for offset in WINDOW], text[centres]
+
+
+def peak_rate(lr: float, vocabulary_size: int, batch_size: int) -> float:
+    """Few distinct words, or a small batch, mean a large gradient for each word, so the rate is lowered."""
+    return lr * min(1, math.sqrt(vocabulary_size / 1500), batch_size / 512)
 
 
 def show_neighbours(words: list[str], vectors: np.ndarray) -> None:
@@ -77,12 +86,14 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--vocabulary", type=positive, default=1500, help="how many of the commonest words to keep"
     )
-    parser.add_argument("--lr", type=float, default=30.0)
+    parser.add_argument("--lr", type=float, default=30.0, help="the first step's learning rate")
     parser.add_argument(
         "--save", type=Path, metavar="FILE", help="write the vectors in word2vec's text format"
     )
     add_device_option(parser)
     options = parser.parse_args()
+    if not options.lr > 0:
+        parser.error(f"--lr must be above 0, but got {options.lr}")
     if options.save and (options.save.is_dir() or not options.save.parent.is_dir()):
         fail(f"cannot save to {options.save}: give a file name in a folder that exists")
     if options.save and options.text_file and options.save.resolve() == options.text_file.resolve():
@@ -110,8 +121,7 @@ def main() -> None:
     def split(batch: np.ndarray) -> sw.DistTensor:
         return sw.shard_tensor(batch, mesh, {"dp": Shard(0)}, device=options.device)
 
-    # Few distinct words mean large gradients for each, so the rate follows the vocabulary.
-    peak_lr = options.lr * min(1, len(words) / 1500, options.batch / 512)
+    peak_lr = peak_rate(options.lr, len(words), options.batch)
     steps = tqdm(range(1, options.steps + 1), unit="step", disable=sw.rank() != 0, mininterval=0.5)
     for step, (context, targets) in zip(steps, batches(ids, options.batch, rng), strict=False):
         optimizer.lr = peak_lr * (1 - (step - 1) / options.steps)
@@ -121,7 +131,9 @@ def main() -> None:
             loss.backward()
             optimizer.step()
         if step in (1, options.steps) or step % max(1, options.steps // 10) == 0:
-            say(f"step {step:>5}  loss {float(loss):.4f}")
+            say(f"step {step:>5}  loss {(value := float(loss)):.4f}")
+            if not math.isfinite(value):
+                fail(f"training diverged by step {step}; give a lower --lr than {options.lr:g}")
 
     say("\nlayouts")
     for name, tensor in {"ids": split(targets), "vectors": vectors, "output": output, "loss": loss}.items():

@@ -118,7 +118,7 @@ def assert_sound(name, shapes, attrs, info, out_shapes=()):
     _assert_assembles(by_rank, expected, info.outputs)
 
 
-def _pull_back(op, blocks, gradients, skip):
+def pull_back(op, blocks, gradients, skip=()):
     """The inputs' gradients by unit steps, which is exact for an op that is affine in each input."""
 
     def score(blocks):
@@ -137,10 +137,10 @@ def assert_gradient_sound(name, shapes, attrs, info):
     arrays, skip = whole_inputs(name, shapes), [0] if name == "embedding" else []
     results = run_whole(name, arrays, attrs)
     gradients = whole_inputs("gradients", [None if result is None else result.shape for result in results])
-    expected = _pull_back(lambda blocks: run_whole(name, blocks, attrs), arrays, gradients, skip)
+    expected = pull_back(lambda blocks: run_whole(name, blocks, attrs), arrays, gradients, skip)
     layouts, result_layouts = info.inputs[: len(arrays)], info.inputs[len(arrays) :]
     by_rank = {}
     for rank, blocks in _scattered(arrays + gradients, info.inputs).items():
         op = _local_op(name, attrs, rank, arrays, layouts, results, result_layouts)
-        by_rank[rank] = _pull_back(op, blocks[: len(arrays)], blocks[len(arrays) :], skip)
+        by_rank[rank] = pull_back(op, blocks[: len(arrays)], blocks[len(arrays) :], skip)
     _assert_assembles(by_rank, expected, info.outputs)

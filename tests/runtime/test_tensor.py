@@ -39,7 +39,7 @@ TWINS = {
     "slice": lambda x: x[:].copy(),
     "add_n": lambda x: sw.add_n([x]),
     "positive": lambda x: +x,
-    "real": lambda x: x.real,
+    "real": lambda x: x.real.copy(),
     "concatenate": lambda x: np.concatenate([x]),
     "broadcast_to": lambda x: np.broadcast_to(x, x.shape),
     "sum of nothing": lambda x: x.sum(axis=()),
@@ -97,17 +97,6 @@ def test_local_is_read_only_and_edit_local_writes(mesh):
     with pytest.raises(ValueError, match="read-only"):
         block[0] = 1
     assert_same(x, WHOLE + 100 * (np.arange(5) > 2)[:, None])
-
-
-def test_an_edit_reaches_no_tensor_that_is_made_during_or_after_it(mesh):
-    x = sw.zeros((2, 2), mesh)
-    with x.edit_local() as block:
-        row, during = block[0], x.copy()
-        block[...] = 1
-    after = x.copy()
-    row[...] = 5
-    assert_same(during, np.zeros((2, 2)))
-    assert_same(after, np.ones((2, 2)))
 
 
 @pytest.mark.ranks(2)

@@ -94,7 +94,7 @@ def _fused_signature(
         raise ShapeError(f"x and dout need the same leading axes, but have shapes {x} and {dout}")
     signature = Signature.parse("...i,...o,io,o->io,o", (x, dout, dweight, dbias))
     if has_bias:
-        return replace(signature, addends={2: 0, 3: 1})
+        return replace(signature, linear=((1,),), addends={2: 0, 3: 1})
     return replace(
         signature,
         inputs=(*signature.inputs[:3], None if dbias is None else (None,)),
