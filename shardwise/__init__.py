@@ -60,6 +60,7 @@ __all__ = [
 _LAZY = {
     "random": "runtime.random",
     "nn": "nn",
+    "io": "io",
     "testing": "testing",
     "linspace": "runtime.ops.creation:",
     "eye": "runtime.ops.creation:",

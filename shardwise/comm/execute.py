@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
-from shardwise.comm import buffers, log
+from shardwise.comm import buffers, log, timeline
 from shardwise.comm.devices import Array
 from shardwise.comm.dtypes import HALF_FLOATS, REDUCERS, identity
 from shardwise.comm.plan import Step
@@ -26,12 +27,13 @@ def run_steps(
     for step in steps:
         if log.active_logs and op and step.kind != "local":
             log.record(step, op, source)
-        if step.kind == "all_reduce":
-            block = _all_reduce(step, block)
-        elif step.kind == "reduce_scatter":
-            block = _reduce_scatter(step, block)
+        run = _REDUCTIONS.get(step.kind, _exchange)
+        if timeline.recordings and op:
+            block = timeline.timed(
+                partial(run, step, block), op, source, None if step.kind == "local" else step
+            )
         else:
-            block = _exchange(step, block)
+            block = run(step, block)
     return block
 
 
@@ -110,6 +112,9 @@ def _all_reduce(step: Step, block: Array) -> Array:
         _reduce_into(transport, step, flat[mine], term[mine], [(p, term[cut]) for p, cut in theirs.items()])
         transport.exchange(step, [(peer, flat[mine], flat[cut]) for peer, cut in theirs.items()])
     return total
+
+
+_REDUCTIONS = {"all_reduce": _all_reduce, "reduce_scatter": _reduce_scatter}
 
 
 def _reduce_into(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shardwise.comm import buffers
+from shardwise.comm import buffers, timeline
 from shardwise.comm.devices import array_module, require_device
 from shardwise.comm.execute import run_steps
 from shardwise.comm.plan import Step, Transfer, plan_transfer, transfer_cost
@@ -90,6 +90,12 @@ class Call:
             blocks[index] = run_steps(plan, blocks[index], self.label, source)
         if self.kernel is None:
             return [None] * len(self.outputs)
+        if timeline.recordings:
+            return timeline.timed(partial(self._compute, blocks, attrs, donated), self.label, source)
+        return self._compute(blocks, attrs, donated)
+
+    def _compute(self, blocks: list[Any], attrs: dict[str, Any], donated: Sequence[int]) -> list[Any]:
+        assert self.kernel is not None
         op, arguments = self.op, blocks
         if op.overwrites:
             arguments = list(blocks)

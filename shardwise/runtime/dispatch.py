@@ -10,6 +10,7 @@ import numpy as np
 from shardwise.comm import buffers
 from shardwise.comm.devices import device_of, to_device
 from shardwise.comm.dtypes import as_dtype, bfloat16, is_inexact
+from shardwise.comm.timeline import recordings
 from shardwise.comm.world import rank
 from shardwise.errors import ArgumentError, LayoutError, UsageError
 from shardwise.layout import DistAttr, ProcessMesh, TensorSpec
@@ -65,7 +66,7 @@ class Function(Op):
         except (KeyError, TypeError):
             attrs = {name: _hashable(value) for name, value in attrs.items()}
             call = self.look_up(operands, layout, attrs)
-        if call.direct is None or mode.tracer is not None:
+        if call.direct is None or mode.tracer is not None or recordings:
             return self._run(call, operands, blocks, layout, attrs, tracked, ())
         result = DistTensor(call.direct(*blocks, **attrs), call.output)
         if tracked:

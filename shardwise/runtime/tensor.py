@@ -20,12 +20,13 @@ from shardwise.runtime.tape import Slot
 
 
 def _method(key: Any) -> Callable[..., Any]:
-    def method(self: DistTensor, *args: Any, **options: Any) -> Any:
-        if key not in HANDLERS:
-            return key(self, *args, **options)
+    def named(self: DistTensor, *args: Any, **options: Any) -> Any:
         return HANDLERS[key](self, *args, **options)
 
-    return method
+    def numpy_function(self: DistTensor, *args: Any, **options: Any) -> Any:
+        return HANDLERS["function"](key, (self, *args), options)
+
+    return named if isinstance(key, str | np.ufunc) else numpy_function
 
 
 def _operators(ufunc: np.ufunc) -> tuple[Callable[[Any, Any], Any], ...]:

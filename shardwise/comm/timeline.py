@@ -1,0 +1,33 @@
+"""What this rank did and when, while a profile is being taken."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from shardwise.comm.log import user_source
+from shardwise.comm.plan import Step
+
+
+class Span(NamedTuple):
+    op: str
+    source: str
+    start: float
+    stop: float
+    step: Step | None
+    """None for a kernel."""
+
+
+recordings: list[list[Span]] = []
+"""One list for each profile that is open."""
+
+
+def timed(action: Callable[[], Any], op: str, source: str | None, step: Step | None = None) -> Any:
+    start = time.perf_counter()
+    result = action()
+    stop = time.perf_counter()
+    span = Span(op, source or user_source(), start, stop, step)
+    for spans in recordings:
+        spans.append(span)
+    return result
