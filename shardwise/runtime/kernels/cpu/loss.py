@@ -1,0 +1,56 @@
+"""Cross-entropy's passes over the logits, with no temporary of their size."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from shardwise.comm import buffers
+from shardwise.comm.devices import Array
+from shardwise.runtime.kernels.cpu.jit import compiled
+from shardwise.runtime.kernels.cpu.lanes import WIDTH, doubles, load, store, sum_of
+from shardwise.runtime.kernels.cpu.operands import are_single, flat, matrix
+from shardwise.runtime.kernels.cpu.special import decay
+
+
+@compiled
+def _exp_sums(out: Array, logits: Array, peaks: Array) -> None:
+    for index in range(len(logits)):
+        row, peak, total = logits[index], peaks[index], doubles(0)
+        for at in range(0, len(row), WIDTH):
+            total += decay(load(row, at, -np.inf) - peak)
+        out[index] = sum_of(total)
+
+
+@compiled
+def _logits_gradient(out: Array, logits: Array, columns: Array, peaks: Array, g: Array) -> None:
+    for index in range(len(logits)):
+        row, result, peak, factor = logits[index], out[index], peaks[index], g[index, 0]
+        if factor == 0:
+            for at in range(0, len(row), WIDTH):
+                store(result, at, 0)
+        else:
+            for at in range(0, len(row), WIDTH):
+                store(result, at, decay(load(row, at, 0) - peak) * factor)
+        at = columns[index]
+        if 0 <= at < len(row):
+            term = decay(load(row, at, 0) - peak) * factor if factor != 0 else load(result, at, 0)
+            store(result[: at + 1], at, term + g[index, 1])
+
+
+def exp_sums(logits: Array, peak: Array) -> Any:
+    if not are_single(logits):
+        return NotImplemented
+    sums = buffers.empty(peak.shape, np.float32)
+    _exp_sums(flat(sums), matrix(logits), flat(peak.astype(np.float32, copy=False)))
+    return sums
+
+
+def logits_gradient(logits: Array, labels: Array, peak: Array, g: Array, *, first: int) -> Any:
+    if not are_single(logits) or g.dtype != np.float32:
+        return NotImplemented
+    out = buffers.empty_like(logits)
+    columns, peak = labels.astype(np.int64) - first, peak.astype(np.float32, copy=False)
+    _logits_gradient(matrix(out), matrix(logits), flat(np.asarray(columns)), flat(peak), matrix(g))
+    return out
