@@ -7,6 +7,7 @@ their shape; either may be None. The gradient computes the weights again, so the
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,10 @@ from shardwise.comm.devices import Array, array_module
 from shardwise.runtime.kernels.activations import peak, softmax_gradient, widened
 from shardwise.runtime.kernels.products import product
 from shardwise.runtime.kernels.tuning import tunable
+
+
+def _score_count(q: Array, k: Array, *_: Any) -> int:
+    return math.prod(q.shape[:3]) * k.shape[2]
 
 
 def _grouped(x: Array, k: Array) -> Array:
@@ -35,7 +40,7 @@ def _mix(weights: Array, v: Array) -> Array:
     return _times(_grouped(weights, v), v).reshape(*weights.shape[:3], v.shape[3])
 
 
-@tunable
+@tunable(work=lambda *_: 0)
 def weigh(scores: Array, mask: Array, *, scale: float, diagonal: int | None) -> Array:
     """The masked softmax of `scores`, which are overwritten. A query that sees no key has weights of zero."""
     xp, (queries, keys) = array_module(scores), scores.shape[2:]
@@ -61,7 +66,7 @@ def _through_softmax(weights: Array, g: Array, v: Array, keep: Array) -> Array:
     return softmax_gradient(weights, dweights, axis=3)
 
 
-@tunable
+@tunable(work=_score_count)
 def attend(
     q: Array, k: Array, v: Array, mask: Array, keep: Array, *, scale: float, diagonal: int | None
 ) -> Array:
@@ -69,7 +74,7 @@ def attend(
     return _mix(weights if keep is None else weights * keep, v).astype(q.dtype, copy=False)
 
 
-@tunable
+@tunable(work=_score_count)
 def attend_gradient(
     q: Array, k: Array, v: Array, mask: Array, keep: Array, g: Array, *, scale: float, diagonal: int | None
 ) -> tuple[Array, Array, Array]:

@@ -22,27 +22,35 @@ def row_maxima(logits: Array) -> Array:
     return array_module(logits).full(logits.shape[:-1], -np.inf, logits.dtype)
 
 
-@tunable
-def exponentiate(logits: Array, labels: Array, peak: Array, *, first: int) -> tuple[Array, Array]:
-    """Each row's terms, and exp(logits - peak)."""
-    xp, dtype = array_module(logits), working_dtype(logits.dtype)
-    exps = buffers.empty_like(logits, dtype=dtype)
-    np.subtract(logits, peak[..., None], out=exps, dtype=dtype)
-    matrix = as_rows(exps)
+def _exponentials(logits: Array, peak: Array) -> Array:
+    exps = buffers.empty_like(logits, dtype=working_dtype(logits.dtype))
+    np.subtract(logits, peak[..., None], out=exps, dtype=exps.dtype)
+    return np.exp(exps, out=exps)
+
+
+def with_label_terms(sums: Array, logits: Array, labels: Array, peak: Array, first: int) -> Array:
     local, held = held_rows(labels, first, logits.shape[-1])
-    terms = xp.zeros((len(matrix), 2), dtype)
-    terms[held, 1] = matrix[held, local[held]]
-    np.exp(matrix, out=matrix)
-    terms[:, 0] = matrix.sum(axis=1)
-    return terms.reshape(*labels.shape, 2), exps
+    terms = array_module(logits).zeros((labels.size, 2), sums.dtype)
+    terms[:, 0] = sums.reshape(-1)
+    chosen = as_rows(logits)[held, local[held]]
+    terms[held, 1] = np.subtract(chosen, peak.reshape(-1)[held], dtype=sums.dtype)
+    return terms.reshape(*labels.shape, 2)
 
 
 @tunable
-def logits_gradient(exps: Array, labels: Array, g: Array, *, first: int) -> Array:
-    result = np.multiply(exps, g[..., :1], out=buffers.empty_like(exps))
-    local, held = held_rows(labels, first, exps.shape[-1])
-    as_rows(result)[held, local[held]] += as_rows(g)[held, 1]
-    return result
+def row_terms(logits: Array, labels: Array, peak: Array, *, first: int) -> Array:
+    return with_label_terms(_exponentials(logits, peak).sum(axis=-1), logits, labels, peak, first)
+
+
+@tunable
+def logits_gradient(logits: Array, labels: Array, peak: Array, g: Array, *, first: int) -> Array:
+    """From the gradient of the terms. An ignored row's is zero, whatever its logits hold."""
+    result, g = as_rows(_exponentials(logits, peak)), as_rows(g)
+    result *= g[:, :1]
+    result[g[:, 0] == 0] = 0
+    local, held = held_rows(labels, first, logits.shape[-1])
+    result[held, local[held]] += g[held, 1]
+    return result.reshape(logits.shape).astype(logits.dtype, copy=False)
 
 
 def row_losses(terms: Array, labels: Array, *, ignore_index: int) -> Array:
@@ -50,5 +58,5 @@ def row_losses(terms: Array, labels: Array, *, ignore_index: int) -> Array:
 
 
 def row_gradient(terms: Array, labels: Array, g: Array, *, ignore_index: int) -> Array:
-    g = np.where(labels != ignore_index, g, 0).astype(terms.dtype)
-    return np.stack([g / terms[..., 0], -g], axis=-1)
+    slopes = np.stack([g / terms[..., 0], -g], axis=-1)
+    return np.where((labels != ignore_index)[..., None], slopes, 0).astype(terms.dtype, copy=False)

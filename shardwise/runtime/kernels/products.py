@@ -10,6 +10,7 @@ import numpy as np
 from shardwise.comm import buffers
 from shardwise.comm.devices import Array, array_module
 from shardwise.comm.dtypes import HALF_FLOATS, working_dtype
+from shardwise.runtime.kernels.casts import convert, dense
 from shardwise.runtime.kernels.tuning import tunable
 
 # Below this many elements in each operand, preparing the call costs more than it can save.
@@ -38,21 +39,21 @@ def as_rows(x: Array) -> Array:
 def product(x: Array, y: Array, *, dtype: np.dtype) -> Array:
     """x @ y as `dtype`. 16-bit floats are multiplied in float32: NumPy has no BLAS for them."""
     working = working_dtype(dtype)
-    x, y = _for_blas(x, working), _for_blas(y, working)
+    x, y = for_blas(x, working), for_blas(y, working)
     if x.ndim == 1 or y.ndim == 1:
         return array_module(x).asarray(x @ y).astype(dtype, copy=False)
     batch = np.broadcast_shapes(x.shape[:-2], y.shape[:-2]) if x.ndim + y.ndim > 4 else ()
     result = np.matmul(x, y, out=buffers.empty_like(x, (*batch, x.shape[-2], y.shape[-1])))
-    return buffers.contiguous(result, dtype)
+    return dense(result, dtype)
 
 
-def _for_blas(x: Array, dtype: np.dtype) -> Array:
+def for_blas(x: Array, dtype: np.dtype) -> Array:
     """BLAS takes matrices that are dense along one axis; NumPy would loop slowly over others."""
     if x.ndim > 1 and x.strides[-2] == x.itemsize != x.strides[-1]:
-        return _for_blas(x.swapaxes(-1, -2), dtype).swapaxes(-1, -2)
+        return for_blas(x.swapaxes(-1, -2), dtype).swapaxes(-1, -2)
     if x.dtype == dtype and x.strides[-1] == x.itemsize and (x.ndim == 1 or x.strides[-2] > 0):
         return x
-    return buffers.copy(x, dtype)
+    return convert(x, dtype)
 
 
 @tunable
@@ -62,7 +63,7 @@ def add_product(total: Array, x: Array, y: Array) -> Array:
         from scipy.linalg.blas import get_blas_funcs
 
         # BLAS sees C order as the transpose, so it is asked for total.T += y.T @ x.
-        x, y = buffers.contiguous(x, total.dtype), buffers.contiguous(y, total.dtype)
+        x, y = dense(x, total.dtype), dense(y, total.dtype)
         get_blas_funcs("gemm", (total,))(1, y.T, x.T, beta=1, c=total.T, trans_b=True, overwrite_c=True)
     else:
         total[...] = total + product(x.T, y, dtype=working_dtype(total.dtype))
@@ -77,7 +78,7 @@ def linear_param_grad_add(
     if dweight is None:
         dweight = product(x.T, dout, dtype=dtype)
     else:
-        dweight = add_product(buffers.contiguous(dweight, dtype), x, dout)
+        dweight = add_product(dense(dweight, dtype), x, dout)
     if not has_bias:
         return dweight, None
     dtype = site.outputs[1].dtype

@@ -14,7 +14,7 @@ from shardwise.runtime.kernels.tuning import tunable
 _SPARSE_PRODUCT_FROM = 4096
 
 
-@tunable
+@tunable(work=lambda _: 0)
 def check_ids(ids: Array, *, length: int, what: str, among: str, skip: int | None = None) -> None:
     if not ids.size or (ids.min() >= 0 and ids.max() < length):
         return
@@ -30,20 +30,21 @@ def held_rows(ids: Array, first: int, count: int, skip: int | None = None) -> tu
     return local, held if skip is None else held & (local != skip - first)
 
 
-@tunable
+@tunable(work=lambda table, ids: ids.size * table.shape[1] * (table.itemsize <= 4))
 def look_up(table: Array, ids: Array, *, first: int, skip: int | None) -> Array:
     """Rows that another rank holds, and row `skip`, read as zeros."""
     local, held = held_rows(ids, first, len(table), skip)
     found = buffers.empty_like(table, (local.size, table.shape[1]))
-    if held.all() and isinstance(table, np.ndarray) and table.flags.c_contiguous and len(table):
+    if isinstance(table, np.ndarray) and table.flags.c_contiguous and len(table):
         table.take(local, axis=0, out=found, mode="clip")
+        found[~held] = 0
     else:
         found.fill(0)
         found[held] = table[local[held]]
     return found.reshape(*ids.shape, table.shape[1])
 
 
-@tunable
+@tunable(work=lambda table, _, values: values.size * (table.itemsize <= 4))
 def add_to_rows(table: Array, ids: Array, values: Array, *, first: int, skip: int | None) -> Array:
     """table[ids] += values, where an id may repeat."""
     local, held = held_rows(ids, first, len(table), skip)

@@ -8,7 +8,7 @@ from shardwise.comm.dtypes import working_dtype
 from shardwise.runtime.kernels.tuning import tunable
 
 
-@tunable
+@tunable(work=lambda *terms: getattr(terms[0], "size", 0) * (len(terms) > 2))
 def sum_arrays(*terms: Array) -> Array:
     dtype = np.result_type(*(getattr(term, "dtype", term) for term in terms))
     model = next(term for term in terms if hasattr(term, "flags"))

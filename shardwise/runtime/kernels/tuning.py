@@ -10,7 +10,7 @@ import functools
 import importlib
 import importlib.util
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, overload
 
 from shardwise.comm.devices import device_of
 
@@ -20,19 +20,32 @@ F = TypeVar("F", bound=Callable[..., Any])
 TUNED_FROM_ELEMENTS = 2**15
 
 
-def tunable(plain: F) -> F:
-    """The plain kernel stays reachable as `__wrapped__`."""
+@overload
+def tunable(plain: F, /) -> F: ...
+@overload
+def tunable(*, work: Callable[..., int]) -> Callable[[F], F]: ...
+def tunable(plain: Any = None, /, *, work: Callable[..., int] | None = None) -> Any:
+    """The plain kernel stays reachable as `__wrapped__`.
+
+    `work` counts the elements of a call from its positional arguments; by default, those of the first.
+    It must follow from shapes and dtypes alone, so that replicas take the same kernel and agree bit for bit.
+    """
+    if plain is None:
+        return functools.partial(tunable, work=work)
 
     @functools.wraps(plain)
     def kernel(first: Any, /, *blocks: Any, **attrs: Any) -> Any:
         device = device_of(first)
-        if device != "cpu" or getattr(first, "size", 0) >= TUNED_FROM_ELEMENTS:
+        if (
+            device != "cpu"
+            or (work(first, *blocks) if work else getattr(first, "size", 0)) >= TUNED_FROM_ELEMENTS
+        ):
             twin = _twin(plain, device)
             if twin is not None and (result := twin(first, *blocks, **attrs)) is not NotImplemented:
                 return result
         return plain(first, *blocks, **attrs)
 
-    return cast(F, kernel)
+    return kernel
 
 
 @functools.cache

@@ -28,20 +28,14 @@ def _peak(logits: Array, labels: Array) -> Array:
 
 
 def _terms_signature(logits: Shape, labels: Shape, peak: Shape, **_: Any) -> Signature:
-    signature = Signature.parse("...c,...,...->...,...c", (logits, labels, peak))
-    per_row, per_class = signature.outputs
-    return replace(
-        signature,
-        outputs=((*(per_row or ()), None), per_class),
-        shapes=((*labels, 2), logits),
-        reduced=(frozenset("c"), frozenset()),
-    )
+    signature = Signature.parse("...c,...,...->...", (logits, labels, peak))
+    return replace(signature, outputs=((*(signature.outputs[0] or ()), None),), shapes=((*labels, 2),))
 
 
 def _terms_gradient(
-    g: Any, out: Any, _: Any, labels: DistTensor, __: Any, ignore_index: int
+    g: DistTensor, _: Any, logits: DistTensor, labels: DistTensor, peak: DistTensor, ignore_index: int
 ) -> tuple[Any, ...]:
-    return _logits_gradient(out[1], labels, g[0], layout=out[1].dist_attr), None, None
+    return _logits_gradient(logits, labels, peak, g, layout=logits.dist_attr), None, None
 
 
 @define_op(
@@ -49,18 +43,16 @@ def _terms_gradient(
     _terms_signature,
     dtype=lambda logits, *_, **__: working_dtype(logits.dtype),
     gradient=_terms_gradient,
-    saves=(1, "out"),
+    saves=(0, 1, 2),
 )
-def _terms(
-    logits: Array, labels: Array, peak: Array, *, ignore_index: int, site: Site
-) -> tuple[Array, Array]:
+def _terms(logits: Array, labels: Array, peak: Array, *, ignore_index: int, site: Site) -> Array:
     rows.check_ids(labels, length=site.inputs[0].shape[-1], what="label", among="classes", skip=ignore_index)
-    return loss.exponentiate(logits, labels, peak, first=site.input_boxes[0][-1].start)
+    return loss.row_terms(logits, labels, peak, first=site.input_boxes[0][-1].start)
 
 
-@define_op("cross_entropy_terms_grad", "...c,...,...t->...c", whole="t", dtype=like_first)
-def _logits_gradient(exps: Array, labels: Array, g: Array, *, site: Site) -> Array:
-    return loss.logits_gradient(exps, labels, g, first=site.box[-1].start)
+@define_op("cross_entropy_terms_grad", "...c,...,...,...t->...c", whole="t", dtype=like_first)
+def _logits_gradient(logits: Array, labels: Array, peak: Array, g: Array, *, site: Site) -> Array:
+    return loss.logits_gradient(logits, labels, peak, g, first=site.box[-1].start)
 
 
 _row_gradient = Function(
@@ -100,7 +92,7 @@ def cross_entropy(
         )
 
     peak = reduced(_peak(logits, labels).detach(), "cross_entropy")
-    terms, _ = _terms(logits, labels, peak, ignore_index=ignore_index)
+    terms = _terms(logits, labels, peak, ignore_index=ignore_index)
     losses = _row_losses(
         moved(terms, terms.dist_attr.reduced(), "cross_entropy"), labels, ignore_index=ignore_index
     )

@@ -60,7 +60,9 @@ def _weigh(
                 may = allowed[batch % allowed.shape[0], head % allowed.shape[1], query % allowed.shape[2]]
                 score = where(load(may, at, 0) > 0, score, -np.inf)
             if added is not None:
-                score += load(added[batch % added.shape[0], head % added.shape[1], query % added.shape[2]], at, 0)
+                score += load(
+                    added[batch % added.shape[0], head % added.shape[1], query % added.shape[2]], at, 0
+                )
             score = where(positions() < seen - at, score, -np.inf)
             store(row, at, score)
             peaks = larger(peaks, score)
@@ -143,7 +145,9 @@ def _takes(q: Array, k: Array) -> bool:
     return q.dtype.itemsize <= 4 and k.size > 0
 
 
-def attend(q: Array, k: Array, v: Array, mask: Array, keep: Array, *, scale: float, diagonal: int | None) -> Any:
+def attend(
+    q: Array, k: Array, v: Array, mask: Array, keep: Array, *, scale: float, diagonal: int | None
+) -> Any:
     if not _takes(q, k):
         return NotImplemented
     dtype, masks = q.dtype, _masks(mask, keep, k.shape[2])

@@ -86,7 +86,9 @@ def _call(builder: Any, name: str, *values: Any) -> Any:
     kind = values[0].type
     suffix = f"v{WIDTH}f{32 if kind.element == ir.FloatType() else 64}"
     shape = ir.FunctionType(kind, [kind] * len(values))
-    return builder.call(cgutils.get_or_insert_function(builder.module, shape, f"llvm.{name}.{suffix}"), values)
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, shape, f"llvm.{name}.{suffix}"), values
+    )
 
 
 def _lanewise(emit: Callable[..., Any], *kinds: Any) -> Any:
@@ -99,13 +101,17 @@ def _lanewise(emit: Callable[..., Any], *kinds: Any) -> Any:
 @intrinsic
 def singles(_: Any, value: Any) -> Any:
     """A number, or a vector, as float32 lanes."""
-    return _SINGLES(value), lambda context, builder, _, values: _as(context, builder, values[0], value, _SINGLES)
+    return _SINGLES(value), lambda context, builder, _, values: _as(
+        context, builder, values[0], value, _SINGLES
+    )
 
 
 @intrinsic
 def doubles(_: Any, value: Any) -> Any:
     """A number, or a vector, as float64 lanes. Long sums start from `doubles(0)`."""
-    return _DOUBLES(value), lambda context, builder, _, values: _as(context, builder, values[0], value, _DOUBLES)
+    return _DOUBLES(value), lambda context, builder, _, values: _as(
+        context, builder, values[0], value, _DOUBLES
+    )
 
 
 @intrinsic
@@ -224,7 +230,9 @@ def load(_: Any, array: Any, at: Any, fill: Any) -> Any:
                 left = _repeated(builder, builder.trunc(window.left, _INDEX))
                 inside = builder.icmp_signed("<", _WORDS(list(range(WIDTH))), left)
                 found = _decoded(builder, builder.load(window.spare), array.dtype)
-                builder.store(builder.select(inside, found, _as(context, builder, values[2], fill, kind)), result)
+                builder.store(
+                    builder.select(inside, found, _as(context, builder, values[2], fill, kind)), result
+                )
         return builder.load(result)
 
     return (_lanes_of(array)(array, at, fill), lower) if _is_dense_row(array) else None

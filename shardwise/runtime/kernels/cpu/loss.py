@@ -11,7 +11,14 @@ from shardwise.comm.devices import Array
 from shardwise.runtime.kernels.cpu.jit import compiled
 from shardwise.runtime.kernels.cpu.lanes import WIDTH, doubles, load, store, sum_of
 from shardwise.runtime.kernels.cpu.operands import are_single, flat, matrix
-from shardwise.runtime.kernels.cpu.special import decay
+from shardwise.runtime.kernels.cpu.special import decay, row_peak
+from shardwise.runtime.kernels.loss import with_label_terms
+
+
+@compiled
+def _row_maxima(out: Array, logits: Array) -> None:
+    for index in range(len(logits)):
+        out[index] = row_peak(logits[index])
 
 
 @compiled
@@ -39,12 +46,21 @@ def _logits_gradient(out: Array, logits: Array, columns: Array, peaks: Array, g:
             store(result[: at + 1], at, term + g[index, 1])
 
 
-def exp_sums(logits: Array, peak: Array) -> Any:
+def row_maxima(logits: Array) -> Any:
+    """A NaN is passed over here, and shows in the row's sum."""
     if not are_single(logits):
         return NotImplemented
-    sums = buffers.empty(peak.shape, np.float32)
+    peak = buffers.empty(logits.shape[:-1], np.float32)
+    _row_maxima(flat(peak), matrix(logits))
+    return peak.astype(logits.dtype, copy=False)
+
+
+def row_terms(logits: Array, labels: Array, peak: Array, *, first: int) -> Any:
+    if not are_single(logits):
+        return NotImplemented
+    sums, logits = buffers.empty(peak.shape, np.float32), buffers.contiguous(logits)
     _exp_sums(flat(sums), matrix(logits), flat(peak.astype(np.float32, copy=False)))
-    return sums
+    return with_label_terms(sums, logits, labels, peak, first)
 
 
 def logits_gradient(logits: Array, labels: Array, peak: Array, g: Array, *, first: int) -> Any:

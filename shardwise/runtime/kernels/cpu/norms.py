@@ -15,7 +15,9 @@ from shardwise.runtime.kernels.cpu.operands import are_single, flat, matrix
 
 
 @compiled
-def _normalize(out: Array, means: Array, rstds: Array, xs: Array, weight: Array, bias: Array, eps: float) -> None:
+def _normalize(
+    out: Array, means: Array, rstds: Array, xs: Array, weight: Array, bias: Array, eps: float
+) -> None:
     width = xs.shape[1]
     for index in range(len(xs)):
         row, result, mean = xs[index], out[index], 0.0

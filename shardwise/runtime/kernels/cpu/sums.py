@@ -34,7 +34,7 @@ def _read_only(term: Array) -> Array:
 
 def sum_arrays(*terms: Array) -> Any:
     dtype = terms[0].dtype
-    if not 2 < len(terms) <= _MOST_TERMS or any(term.dtype != dtype for term in terms):
+    if len(terms) > _MOST_TERMS or any(term.dtype != dtype for term in terms):
         return NotImplemented
     if dtype != np.float64 and not are_single(terms[0]):
         return NotImplemented
