@@ -17,7 +17,7 @@ from shardwise.runtime.ops.moves import moved, reduced
 from shardwise.runtime.ops.updates import reduced_together, split_further, sum_of_squares
 from shardwise.runtime.tensor import DistTensor
 
-Params = Iterable[DistTensor] | Mapping[str, DistTensor]
+Params = Iterable[DistTensor | tuple[str, DistTensor]] | Mapping[str, DistTensor]
 
 # Below this, a message's latency outweighs the copy that packs it with others.
 SMALL_BYTES = 256 * 1024
@@ -28,16 +28,18 @@ def named(params: Params) -> dict[str, DistTensor]:
     """Each parameter once, under its name or position."""
     if isinstance(params, DistTensor):
         params = [params]
-    pairs = params.items() if isinstance(params, Mapping) else enumerate(params)
     found: dict[int, tuple[str, DistTensor]] = {}
-    for name, param in pairs:
+    for position, entry in enumerate(params.items() if isinstance(params, Mapping) else params):
+        name, param = entry if isinstance(entry, tuple) and len(entry) == 2 else (position, entry)
         if not isinstance(param, DistTensor):
             raise DTypeError(
                 f"parameter {name} is a {type(param).__name__}, not a DistTensor; "
                 "make it with sw.shard_tensor(..., requires_grad=True)"
             )
         found.setdefault(id(param), (str(name), param))
-    return dict(found.values())
+    if len(by_name := dict(found.values())) < len(found):
+        raise ArgumentError("two parameters have one name; put a prefix before each model's names")
+    return by_name
 
 
 def reduce_gradients(params: Iterable[DistTensor], cause: str, scatter: bool) -> None:

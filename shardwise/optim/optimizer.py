@@ -44,6 +44,7 @@ class Optimizer:
                 )
         self._check_settings()
         self._steps = dict.fromkeys(self._params, 0)
+        self._dtypes = {name: param.dtype for name, param in self._params.items()}
         self._state: dict[str, dict[str, DistTensor | None]] = {}
         for name, param in self._params.items():
             used = {"remainder": param.dtype in HALF_FLOATS, **state}
@@ -67,6 +68,8 @@ class Optimizer:
                     self._apply(name, param, param.grad)
 
     def _apply(self, name: str, param: DistTensor, grad: Any) -> None:
+        if param.dtype != self._dtypes[name]:
+            raise UsageError(f"parameter {name} has become {param.dtype}; make the optimizer after astype")
         layout, state = grad.dist_attr, list(self._state[name].values())
         for tensor in state:
             if tensor is not None and (tensor.dist_attr is not layout or tensor.device != param.device):
@@ -138,7 +141,7 @@ class Optimizer:
             setattr(self, name, tuple(value) if isinstance(value, list) else value)
 
 
-def _zeros_view(param: DistTensor, dtype: Any = None) -> DistTensor:
+def _zeros_view(param: DistTensor) -> DistTensor:
     """Zeros that take no memory until they are first written, when it is known which part a rank needs."""
-    zero = zeros((), param.mesh, dtype=dtype or working_dtype(param.dtype), device=param.device)
+    zero = zeros((), param.mesh, dtype=working_dtype(param.dtype), device=param.device)
     return spread(zero, param, None)

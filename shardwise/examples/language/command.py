@@ -1,0 +1,148 @@
+"""The command line of the language-model examples."""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+import shardwise as sw
+from shardwise.examples.common import add_device_option, fail, positive, read_text, say
+from shardwise.examples.language.decoder import Decoder
+from shardwise.examples.language.generation import generate
+from shardwise.examples.language.pretrained import load_pretrained, load_tokenizer
+from shardwise.examples.language.training import resume, save_run, train_step
+
+
+def parse_options(family: type[Decoder], description: str | None) -> argparse.Namespace:
+    shared = argparse.ArgumentParser(add_help=False)
+    add = shared.add_argument
+    add("--model", default=family.default_model, help="a hub name or a folder (default: %(default)s)")
+    add("--tp", type=positive, help="tensor-parallel ranks (default: all to generate, 1 to fine-tune)")
+    add("--pp", type=positive, default=1, help="pipeline stages; the ranks left over are data parallel")
+    add("--dtype", choices=("float32", "bfloat16"), default="float32", help="how weights are stored")
+    add("--seed", type=int, default=0)
+    add_device_option(shared)
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    writing = commands.add_parser("generate", parents=[shared], help="continue a prompt")
+    writing.set_defaults(dropout=None, sequence_parallel=False, fully_shard=False)
+    add = writing.add_argument
+    add("prompt")
+    add("--tokens", type=positive, default=40, help="the most to add (default: %(default)s)")
+    add("--temperature", type=float, default=0.0, help="0, the default, always takes the likeliest token")
+    add("--chat", action="store_true", help="put the prompt as a question to a model tuned on ChatML")
+    add("--checkpoint", type=Path, metavar="FOLDER", help="take the weights of this fine-tuning run")
+
+    add = commands.add_parser("finetune", parents=[shared], help="train on a text file").add_argument
+    add("text_file", type=Path, nargs="?", help="UTF-8 text (default: Python's language reference)")
+    add("--checkpoint", type=Path, metavar="FOLDER", help="save here, and resume from here if it exists")
+    add("--save-every", type=positive, default=50, metavar="STEPS")
+    add("--steps", type=positive, default=100, help="the step to stop at (default: %(default)s)")
+    add("--batch", type=positive, default=4, help="sequences a step (default: %(default)s)")
+    add("--length", type=positive, default=128, help="tokens a sequence (default: %(default)s)")
+    add("--micro-batches", type=positive, default=1, help="parts of a batch; a pipeline needs several")
+    add("--lr", type=float, default=5e-5)
+    add("--dropout", type=float, help="in place of the model's own rates")
+    add("--sequence-parallel", action="store_true", help="with --tp: split norms and residuals too")
+    add("--fully-shard", action="store_true", help="split weights over the data-parallel ranks")
+    add("--recompute", action="store_true", help="keep only each block's input for backward")
+    return parser.parse_args()
+
+
+def build(family: type[Decoder], options: argparse.Namespace) -> Decoder:
+    ranks = sw.world_size()
+    tp = options.tp or (max(1, ranks // options.pp) if options.command == "generate" else 1)
+    if ranks % (tp * options.pp):
+        fail(f"--tp {tp} times --pp {options.pp} must divide the number of ranks, which is {ranks}")
+    if options.sequence_parallel and tp == 1:
+        fail("--sequence-parallel splits over the tensor-parallel ranks; give --tp 2 or more")
+    mesh = sw.init_mesh((options.pp, -1, tp), ("pp", "dp", "tp"))
+    return load_pretrained(
+        family,
+        options.model,
+        mesh,
+        dropout=options.dropout,
+        sequence_parallel=options.sequence_parallel,
+        fully_sharded=options.fully_shard,
+        dtype=sw.bfloat16 if options.dtype == "bfloat16" else np.float32,
+        device=options.device,
+        seed=options.seed,
+    )
+
+
+def write(family: type[Decoder], options: argparse.Namespace) -> None:
+    from tokenizers.decoders import DecodeStream
+
+    tokenizer, prompt = load_tokenizer(options.model), options.prompt
+    if options.chat:
+        if tokenizer.token_to_id("<|im_start|>") is None:
+            fail(f"{options.model} was not tuned on ChatML; leave --chat out")
+        prompt = f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"
+    model = build(family, options)
+    if options.checkpoint:
+        resume(options.checkpoint, model)
+    ids, stream = tokenizer.encode(prompt).ids, DecodeStream(skip_special_tokens=False)
+    # The stream sees the prompt too, because a token's spelling can depend on those before it.
+    pending = "".join(stream.step(tokenizer, token) or "" for token in ids) * (not options.chat)
+    for token in generate(model, ids, options.tokens, temperature=options.temperature, seed=options.seed):
+        if sw.rank() == 0:
+            print(pending + (stream.step(tokenizer, token) or ""), end="", flush=True)
+        pending = ""
+    say(pending)
+
+
+def finetune(family: type[Decoder], options: argparse.Namespace) -> None:
+    text, path = read_text(options.text_file), options.checkpoint
+    ids = np.array(load_tokenizer(options.model).encode(text).ids)
+    if len(ids) <= options.length:
+        fail(f"the text has {len(ids)} tokens, too few for --length {options.length}; give a smaller one")
+    model = build(family, options)
+    model.recomputes = options.recompute
+    optimizer = sw.optim.AdamW(model.named_parameters(), options.lr)
+    data: dict[str, Any] = {
+        name: getattr(options, name) for name in ("batch", "length", "micro_batches", "seed")
+    }
+    data["text"] = hashlib.sha256(text.encode()).hexdigest()
+    done = 0
+    if path and path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        progress = resume(path, model, optimizer)
+        done, optimizer.lr = progress["step"], options.lr
+        say(f"resuming from step {done} of {path}")
+        if changed := [name for name in data if progress[name] != data[name]]:
+            say(
+                f"note: the saved run had another {' and '.join(changed)}, so its curve will not continue exactly"
+            )
+    say(f"{len(ids):,} tokens of text, {sum(p.size for p in model.parameters()):,} parameters")
+
+    windows = np.lib.stride_tricks.sliding_window_view(ids, options.length + 1)
+    steps = range(done + 1, options.steps + 1)
+    for step in tqdm(
+        steps, initial=done, total=max(done, options.steps), unit="step", disable=sw.rank() != 0
+    ):
+        # A batch depends on the step alone, so a resumed run sees the same ones.
+        starts = np.random.default_rng([options.seed, step]).integers(len(windows), size=options.batch)
+        loss = train_step(model, optimizer, windows[starts], micro_batches=options.micro_batches)
+        value = float(loss.numpy(everywhere=True))
+        if not np.isfinite(value):
+            fail(f"the loss is {value} at step {step}, and nothing more was saved; try a smaller --lr")
+        say(f"step {step:>5}  loss {value:.4f}")
+        # Saving after the first step shows at once if the folder cannot be written.
+        if path and (step in (1, options.steps) or step % options.save_every == 0):
+            save_run(path, model, optimizer, {"step": step, **data})
+    say(f"the run is in {path}" if path else "nothing was saved; give --checkpoint FOLDER to keep the result")
+
+
+def main(family: type[Decoder], description: str | None) -> None:
+    options = parse_options(family, description)
+    try:
+        (write if options.command == "generate" else finetune)(family, options)
+    except ModuleNotFoundError as error:
+        fail(f"{error.name} is not installed; install shardwise with the extra [examples]")
+    except sw.ShardwiseError as error:
+        fail(str(error))

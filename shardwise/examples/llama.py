@@ -1,0 +1,79 @@
+"""Generate text with a Llama-style model, or fine-tune it, on any number of ranks.
+
+shardwise run -n 2 -m shardwise.examples.llama generate --chat "What is the capital of France?"
+shardwise run -n 4 -m shardwise.examples.llama finetune book.txt --fully-shard --checkpoint run
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import shardwise as sw
+from shardwise import DistTensor, ProcessMesh, nn
+from shardwise.examples.language.command import main
+from shardwise.examples.language.decoder import Config, Decoder, Source
+from shardwise.examples.language.pretrained import require_settings
+
+_LAYERS = {
+    "attention_norm": "input_layernorm",
+    "attention.query": "self_attn.q_proj",
+    "attention.key": "self_attn.k_proj",
+    "attention.value": "self_attn.v_proj",
+    "attention.output": "self_attn.o_proj",
+    "mlp_norm": "post_attention_layernorm",
+    "mlp.gate": "mlp.gate_proj",
+    "mlp.up": "mlp.up_proj",
+    "mlp.down": "mlp.down_proj",
+}
+
+
+class GatedMLP(nn.Module):
+    def __init__(self, width: int, hidden: int, mesh: ProcessMesh, **options: Any) -> None:
+        self.gate = nn.Linear(width, hidden, mesh, bias=False, **options)
+        self.up = nn.Linear(width, hidden, mesh, bias=False, **options)
+        self.down = nn.Linear(hidden, width, mesh, bias=False, **options)
+
+    def forward(self, x: DistTensor) -> DistTensor:
+        return self.down(sw.silu(self.gate(x)) * self.up(x))
+
+
+class Llama(Decoder):
+    model_type, default_model, prefix = "llama", "HuggingFaceTB/SmolLM2-135M-Instruct", "model."
+    norm_layer, mlp_layer, has_bias = nn.RMSNorm, GatedMLP, False
+
+    @staticmethod
+    def read_config(published: Mapping[str, Any]) -> Config:
+        rotary = published.get("rope_parameters") or published
+        require_settings(rotary, rope_type="default")
+        require_settings(
+            published, hidden_act="silu", attention_bias=False, mlp_bias=False, rope_scaling=None
+        )
+        return Config(
+            vocabulary=published["vocab_size"],
+            width=published["hidden_size"],
+            layers=published["num_hidden_layers"],
+            heads=published["num_attention_heads"],
+            hidden=published["intermediate_size"],
+            context=published["max_position_embeddings"],
+            kv_heads=published.get("num_key_value_heads"),
+            head_size=published.get("head_dim"),
+            rotary_base=rotary.get("rope_theta", 10000.0),
+            eps=published.get("rms_norm_eps", 1e-6),
+            tied=published.get("tie_word_embeddings", False),
+            attention_dropout=published.get("attention_dropout", 0.0),
+        )
+
+    def sources(self) -> Iterator[Source]:
+        yield "tokens.weight", "embed_tokens.weight", DistTensor.detach
+        yield "norm.weight", "norm.weight", DistTensor.detach
+        if not self.config.tied:
+            yield "head.weight", "lm_head.weight", DistTensor.detach
+        for block in range(self.config.layers):
+            for ours, theirs in _LAYERS.items():
+                # Published matrices are (outputs, inputs).
+                yield f"blocks.{block}.{ours}.weight", f"layers.{block}.{theirs}.weight", DistTensor.transpose
+
+
+if __name__ == "__main__":
+    main(Llama, __doc__)

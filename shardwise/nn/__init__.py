@@ -1,0 +1,26 @@
+"""Layers, and the ways to spread a model over a mesh. Model code holds no collectives."""
+
+from shardwise.nn.attention import Attention, KeyValueCache, rotary_angles
+from shardwise.nn.layers import Dropout, Embedding, LayerNorm, Linear, RMSNorm, initialize, unfilled
+from shardwise.nn.module import Module
+from shardwise.nn.parallel import fully_shard, parallelize
+from shardwise.nn.pipeline import Pipeline
+from shardwise.nn.recomputation import recompute
+
+__all__ = [
+    "Attention",
+    "Dropout",
+    "Embedding",
+    "KeyValueCache",
+    "LayerNorm",
+    "Linear",
+    "Module",
+    "Pipeline",
+    "RMSNorm",
+    "fully_shard",
+    "initialize",
+    "parallelize",
+    "recompute",
+    "rotary_angles",
+    "unfilled",
+]

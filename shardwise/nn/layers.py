@@ -1,0 +1,178 @@
+"""The basic layers. Their parameters start replicated on `mesh`; `parallelize` spreads them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from shardwise.comm.dtypes import working_dtype
+from shardwise.errors import ArgumentError, ShapeError
+from shardwise.layout import ProcessMesh, Shape, as_shape
+from shardwise.nn.module import Module, tensors_of
+from shardwise.runtime.ops.activations import dropout
+from shardwise.runtime.ops.creation import full, zeros
+from shardwise.runtime.ops.einsum import tensordot
+from shardwise.runtime.ops.elementwise import add_into, astype
+from shardwise.runtime.ops.embedding import embedding
+from shardwise.runtime.ops.matmul import matmul
+from shardwise.runtime.ops.moves import moved
+from shardwise.runtime.ops.norms import layer_norm, rms_norm
+from shardwise.runtime.random import Generator
+from shardwise.runtime.tensor import DistTensor
+
+# Ranks build the same layers in the same order, so they agree on this stream without talking.
+_default_rng = Generator(0)
+_unfilled = False
+
+
+@contextmanager
+def unfilled() -> Iterator[None]:
+    """Layers built inside get parameters of zeros that take no memory, for a model too large for one rank.
+
+    Spread them, and then call `load_state_dict` or `initialize`.
+    """
+    global _unfilled
+    before, _unfilled = _unfilled, True
+    try:
+        yield
+    finally:
+        _unfilled = before
+
+
+class _Layer(Module):
+    def __init__(
+        self,
+        shapes: dict[str, Shape | None],
+        mesh: ProcessMesh,
+        *,
+        dtype: Any = np.float32,
+        device: str | None = None,
+        rng: Generator | None = None,
+    ) -> None:
+        zero = zeros((), mesh, dtype=dtype, device=device)
+        for name, shape in shapes.items():
+            param: Any = None if shape is None else np.broadcast_to(zero, shape)
+            if param is not None:
+                param.requires_grad = True
+                param._slot.grad_dtype = working_dtype(param.dtype)
+            setattr(self, name, param)
+        if not _unfilled:
+            self._initialize(rng or _default_rng)
+
+    def _initialize(self, rng: Generator) -> None:
+        for name, param in tensors_of(self).items():
+            where = {"mesh": param.mesh, "placements": param.dist_attr, "device": param.device}
+            param._become(astype(self._start(name, rng, param.shape, where), param.dtype))
+
+    def _start(self, name: str, rng: Generator, shape: Shape, where: dict[str, Any]) -> DistTensor:
+        """A parameter's first value. This one suits norms."""
+        return full(shape, int(name == "weight"), dtype=np.float32, **where)
+
+
+def initialize(module: Module, rng: Generator) -> None:
+    """Give the layers in `module` fresh parameters. Each rank draws only its part, and any layout the same."""
+    for _, layer in module.named_modules():
+        if isinstance(layer, _Layer):
+            layer._initialize(rng)
+
+
+class Linear(_Layer):
+    """x @ weight + bias, with a weight of shape (inputs, outputs).
+
+    Either may be a shape, such as (heads, head size), so that a split follows its axes. Like all layers with
+    parameters, it takes the options `dtype`, `device` and `rng`.
+    """
+
+    weight: DistTensor
+    bias: DistTensor | None
+
+    def __init__(
+        self, inputs: Any, outputs: Any, mesh: ProcessMesh, *, bias: bool = True, **options: Any
+    ) -> None:
+        self.inputs, self.outputs = as_shape(inputs), as_shape(outputs)
+        shapes = {"weight": self.inputs + self.outputs, "bias": self.outputs if bias else None}
+        super().__init__(shapes, mesh, **options)
+
+    def _start(self, name: str, rng: Generator, shape: Shape, where: dict[str, Any]) -> DistTensor:
+        bound = max(math.prod(self.inputs), 1) ** -0.5
+        return rng.uniform(-bound, bound, shape, dtype=np.float32, **where)
+
+    def forward(self, x: Any) -> DistTensor:
+        if np.shape(x)[-len(self.inputs) :] != self.inputs:
+            raise ShapeError(f"this Linear takes inputs that end in shape {self.inputs}, not {np.shape(x)}")
+        y = matmul(x, self.weight) if self.weight.ndim == 2 else tensordot(x, self.weight, len(self.inputs))
+        if self.bias is None:
+            return y
+        bias, attr = self.bias, y.dist_attr
+        if attr.partial:
+            # One rank adds the bias to its term, so the caller still chooses how the sum is reduced.
+            bias = moved(bias, attr.with_mapping(attr.dims_mapping[-bias.ndim :]), "linear")
+        return add_into(y, bias)
+
+
+class Embedding(_Layer):
+    """A table of `count` rows; see `sw.embedding`."""
+
+    weight: DistTensor
+
+    def __init__(
+        self,
+        count: int,
+        width: int,
+        mesh: ProcessMesh,
+        *,
+        padding_idx: int | None = None,
+        sparse: bool = False,
+        **options: Any,
+    ) -> None:
+        self.padding_idx, self.sparse = padding_idx, sparse
+        super().__init__({"weight": (count, width)}, mesh, **options)
+
+    def _start(self, name: str, rng: Generator, shape: Shape, where: dict[str, Any]) -> DistTensor:
+        return rng.normal(shape, dtype=np.float32, **where)
+
+    def forward(self, ids: Any) -> DistTensor:
+        return embedding(ids, self.weight, padding_idx=self.padding_idx, sparse=self.sparse)
+
+
+class LayerNorm(_Layer):
+    """Normalizes the last axis; see `sw.layer_norm`."""
+
+    weight: DistTensor
+    bias: DistTensor
+
+    def __init__(self, width: int, mesh: ProcessMesh, *, eps: float = 1e-5, **options: Any) -> None:
+        self.eps = eps
+        super().__init__({"weight": (width,), "bias": (width,)}, mesh, **options)
+
+    def forward(self, x: Any) -> DistTensor:
+        return layer_norm(x, self.weight, self.bias, eps=self.eps)
+
+
+class RMSNorm(_Layer):
+    """Scales the last axis to a root mean square of one; see `sw.rms_norm`."""
+
+    weight: DistTensor
+
+    def __init__(self, width: int, mesh: ProcessMesh, *, eps: float = 1e-6, **options: Any) -> None:
+        self.eps = eps
+        super().__init__({"weight": (width,)}, mesh, **options)
+
+    def forward(self, x: Any) -> DistTensor:
+        return rms_norm(x, self.weight, eps=self.eps)
+
+
+class Dropout(Module):
+    """Drops elements with probability `p` while training. Save `rng.state` to resume a run exactly."""
+
+    def __init__(self, p: float, *, rng: Generator | None = None) -> None:
+        if not 0 <= p <= 1:
+            raise ArgumentError(f"a dropout probability lies between 0 and 1, not at {p!r}")
+        self.p, self.rng = p, rng or _default_rng
+
+    def forward(self, x: DistTensor) -> DistTensor:
+        return dropout(x, self.p, rng=self.rng) if self.training and self.p else x
