@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from shardwise.errors import ArgumentError
-from shardwise.layout import ProcessMesh
+from shardwise.layout import DistAttr, ProcessMesh
 from shardwise.layout.splits import parts
 from shardwise.nn.layers import Dropout, Linear
 from shardwise.nn.module import Module
 from shardwise.runtime.dispatch import as_tensor, replicated
 from shardwise.runtime.ops.attention import attention
 from shardwise.runtime.ops.creation import zeros
-from shardwise.runtime.ops.moves import moved
 from shardwise.runtime.ops.positions import rotate, store_at
 from shardwise.runtime.tensor import DistTensor
 
@@ -55,7 +54,7 @@ class KeyValueCache:
         self._step.clear()
         return self._positions
 
-    def _extended(self, layer: Module, *new: DistTensor) -> tuple[DistTensor, ...]:
+    def _extended(self, layer: Module, q: DistTensor, *new: DistTensor) -> tuple[DistTensor, ...]:
         """The layer's keys and values with the new ones among them, and the mask of what each query sees."""
         model = new[0]
         if model.shape[2] != len(self._positions):
@@ -64,11 +63,8 @@ class KeyValueCache:
             seen = np.arange(self.capacity) <= self._positions[:, None]
             self._step[model.mesh] = as_tensor(self._positions, model), as_tensor(seen, model)
         if layer not in self._layers:
-            shape = (*model.shape[:2], self.capacity, model.shape[3])
-            attr = model.dist_attr.reduced().with_mapping((*model.dist_attr.dims_mapping[:2], (), ()))
-            self._layers[layer] = [
-                zeros(shape, model.mesh, attr, dtype=x.dtype, device=x.device) for x in new
-            ]
+            shape, attr = (*model.shape[:2], self.capacity, model.shape[3]), _cache_layout(q, model.shape[1])
+            self._layers[layer] = [zeros(shape, q.mesh, attr, dtype=x.dtype, device=x.device) for x in new]
         positions, mask = self._step[model.mesh]
         for held, x in zip(self._layers[layer], new, strict=True):
             held._become(store_at.consuming((0,), held, x.detach(), positions, layout=held.dist_attr))
@@ -126,15 +122,14 @@ class Attention(Module):
         elif mask is not None or not self.causal or q.requires_grad:
             raise ArgumentError("a cache is for causal attention without a mask, under sw.no_grad()")
         else:
-            k, v, mask = cache._extended(self, _beside_queries(k, q), _beside_queries(v, q))
+            k, v, mask = cache._extended(self, q, k, v)
             mixed = attention(q, k, v, mask=mask)
         return self.output(mixed.transpose(0, 2, 1, 3))
 
 
-def _beside_queries(x: DistTensor, q: DistTensor) -> DistTensor:
-    """Keys or values on the ranks of their queries, so that only new ones travel and never the cache."""
-    count, heads, group = q.dist_attr.part_count(1), x.shape[1], q.shape[1] // x.shape[1]
-    cuts = zip(parts(heads, count), parts(q.shape[1], count), strict=True)
-    if any(shared.start * group != own.start for shared, own in cuts):
-        x = x.repeat(group, axis=1)
-    return moved(x, q.dist_attr.reduced(), "attention")
+def _cache_layout(q: DistTensor, kv_heads: int) -> DistAttr:
+    """Beside the queries, so that only new keys travel. Where ranks share a head, each keeps all heads."""
+    attr, group = q.dist_attr, q.shape[1] // kv_heads
+    cuts = zip(parts(kv_heads, attr.part_count(1)), parts(q.shape[1], attr.part_count(1)), strict=True)
+    aligned = all(shared.start * group == own.start for shared, own in cuts)
+    return DistAttr.of(q.mesh, (attr.dims_mapping[0], attr.dims_mapping[1] if aligned else (), (), ()))

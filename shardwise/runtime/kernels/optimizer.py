@@ -43,13 +43,9 @@ def sum_of_squares(x: Array) -> Array:
     return xp.asarray(xp.square(x, dtype=working_dtype(x.dtype)).sum(dtype=np.float64))
 
 
+@tunable
 def update(
-    rule: Callable[..., None],
-    param: Array,
-    grad: Array,
-    numbers: Array,
-    remainder: Array | None,
-    *state: Array,
+    param: Array, grad: Array, numbers: Array, remainder: Array | None, *state: Array, rule: Callable[..., None]
 ) -> None:
     """Apply `rule`. With `remainder`, the parameter is a 16-bit float, and that is what its rounding lost."""
     grad = buffers.contiguous(grad, numbers.dtype)
@@ -63,11 +59,11 @@ def update(
 
 
 def update_rows(
-    rule: Callable[..., None],
     param: Array,
     grad: Array,
     numbers: Array,
     *state: Array | None,
+    rule: Callable[..., None],
     ids: Array,
     first: int,
 ) -> None:
@@ -76,7 +72,7 @@ def update_rows(
     local = local[held]
     tables = (param, *state)
     picked = [None if table is None else table[local] for table in tables]
-    update(rule, picked[0], grad[held], numbers, *picked[1:])
+    update(picked[0], grad[held], numbers, *picked[1:], rule=rule)
     for table, rows in zip(tables, picked, strict=True):
         if table is not None:
             table[local] = rows

@@ -35,9 +35,9 @@ def _update_op(name: str, rule: Callable[..., None], states: int) -> Function:
 
     def kernel(grad: Array, ids: Any, numbers: Array, param: Array, *state: Any, site: Site) -> Any:
         if ids is None:
-            optimizer.update(rule, param, grad, numbers, *state)
+            optimizer.update(param, grad, numbers, *state, rule=rule)
         else:
-            optimizer.update_rows(rule, param, grad, numbers, *state, ids=ids, first=site.box[0].start)
+            optimizer.update_rows(param, grad, numbers, *state, rule=rule, ids=ids, first=site.box[0].start)
         return param, *state
 
     return Function(
