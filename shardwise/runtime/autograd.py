@@ -39,6 +39,8 @@ def backward(root: DistTensor, gradient: Any = None, *, retain_graph: bool = Fal
 @implements("as_gradient")
 def as_gradient(value: Any, leaf: DistTensor) -> DistTensor:
     assert leaf._slot is not None
+    if is_sparse(value) and value.dist_attr is leaf.dist_attr:
+        return RowGradient(value.lookups, _gradient_spec(value, leaf._slot))
     with switched(records_grad=False):
         return _settled([_fitted(as_tensor(value, leaf), leaf._slot)], leaf._slot)
 
