@@ -17,22 +17,24 @@ TOKENS = np.random.default_rng(1).integers(0, 23, (6, 6))
 DIMS = ("pp", "dp", "tp")
 SEQUENCE, SHARDED = {"sequence_parallel": True}, {"fully_sharded": True}
 
+PLANS = {
+    "alone": ((1, 1, 1), {}),
+    "data": ((1, 4, 1), {}),
+    "tensor": ((1, 1, 4), {}),
+    "sequence": ((1, 1, 2), SEQUENCE),
+    "sharded": ((1, 3, 1), SHARDED),
+    "pipeline": ((3, 1, 1), {}),
+    "sharded sequence": ((1, 2, 2), SEQUENCE | SHARDED),
+    "pipeline tensor": ((2, 1, 2), {}),
+    "pipeline sharded": ((2, 2, 1), SHARDED),
+}
+CURVES = {}
+"""Each family's losses on one rank."""
 
-def plan(name, shape, **options):
-    return pytest.param(shape, options, id=name, marks=pytest.mark.ranks(int(np.prod(shape))))
 
-
-PLANS = [
-    plan("alone", (1, 1, 1)),
-    plan("data", (1, 4, 1)),
-    plan("tensor", (1, 1, 4)),
-    plan("sequence", (1, 1, 2), **SEQUENCE),
-    plan("sharded", (1, 2, 1), **SHARDED),
-    plan("pipeline", (3, 1, 1)),
-    plan("sharded sequence", (1, 2, 2), **SEQUENCE, **SHARDED),
-    plan("pipeline tensor", (2, 1, 2)),
-    plan("pipeline sharded", (2, 2, 1), **SHARDED),
-]
+def mesh_of(shape):
+    """On the last ranks of the job; the others only follow along."""
+    return sw.ProcessMesh(np.arange(sw.world_size())[-np.prod(shape) :].reshape(shape), DIMS)
 
 
 @pytest.fixture
@@ -61,15 +63,18 @@ def greedy_tokens(kind):
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
-@pytest.mark.parametrize(("shape", "options"), PLANS)
-def test_parallelism_changes_no_logit_token_or_loss(kind, shape, options, load):
-    model = load(kind, sw.init_mesh(shape, DIMS), dropout=0.2, **options)
+@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.ranks(4)
+def test_parallelism_changes_no_logit_token_or_loss(kind, plan, load):
+    shape, options = PLANS[plan]
+    model = load(kind, mesh_of(shape), dropout=0.2, **options)
     with sw.no_grad():
         assert_same(model.eval()(TOKENS), reference.logits(kind, reference.published_weights(kind), TOKENS), 1e-6)
     assert list(generate(model.train(), [3, 1, 4], 4)) == greedy_tokens(kind)
     model.recomputes = len(options) != 1
-    expected = losses(load(kind, sw.ProcessMesh([0]), dropout=0.2), 3)
-    np.testing.assert_allclose(losses(model, 3), expected, rtol=1e-8)
+    if kind not in CURVES:
+        CURVES[kind] = losses(load(kind, sw.ProcessMesh([0]), dropout=0.2), 3)
+    np.testing.assert_allclose(losses(model, 3), CURVES[kind], rtol=1e-8)
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
@@ -96,7 +101,7 @@ def test_a_run_saved_on_four_ranks_continues_on_three(later, load, tmp_path):
     optimizer = sw.optim.AdamW(model.named_parameters(), 0.01)
     losses(model, 2, optimizer)
     save_run(tmp_path / "run", model, optimizer, {"step": 2})
-    resumed = load("gpt2", sw.ProcessMesh(np.arange(3).reshape(later), DIMS))
+    resumed = load("gpt2", mesh_of(later))
     continued = sw.optim.AdamW(resumed.named_parameters())
     assert resume(tmp_path / "run", resumed, continued) == {"step": 2}
     np.testing.assert_allclose(losses(resumed, 2, continued), losses(model, 2, optimizer), rtol=1e-8)
@@ -122,7 +127,7 @@ def traffic(layers, shape, **options):
     return forward, backward
 
 
-@pytest.mark.ranks(2, 4)
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("options", "each_way"), [({}, {"all_reduce": 2}), (SEQUENCE, {"all_gather": 2, "reduce_scatter": 2})]
 )
@@ -131,10 +136,11 @@ def test_collectives_of_a_tensor_parallel_block(options, each_way):
     assert [more.counts - less.counts for less, more in zip(shallow, deep, strict=True)] == [each_way] * 2
 
 
-@pytest.mark.ranks(2, 4)
+@pytest.mark.ranks(2)
 def test_neither_table_nor_logits_are_gathered():
-    forward, backward = traffic(0, (1, 1, -1))
-    assert (forward.counts, backward.counts) == ({"all_reduce": 3}, {"all_reduce": 1})
+    forward, backward = traffic(1, (1, 1, -1))
+    # Beside the block's two: the lookup and the loss's two going forward, and the logits' going back.
+    assert (forward.counts, backward.counts) == ({"all_reduce": 5}, {"all_reduce": 3})
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def train_step(
 
 
 def next_token_loss(logits: DistTensor, targets: DistTensor) -> DistTensor:
-    return sw.cross_entropy(logits.astype(np.float32, copy=False), targets)
+    return sw.cross_entropy(logits.astype(np.float32) if logits.itemsize < 4 else logits, targets)
 
 
 def save_run(path: str | Path, model: Decoder, optimizer: AdamW, progress: dict[str, Any]) -> None:
