@@ -30,11 +30,17 @@ def published_weights(kind):
             for name, shape in layers.items():
                 shapes |= {f"h.{block}.{name}.weight": shape, f"h.{block}.{name}.bias": shape[-1:]}
     else:
-        shapes = {"model.embed_tokens.weight": (23, 12), "lm_head.weight": (23, 12), "model.norm.weight": (12,)}
+        shapes = {
+            "model.embed_tokens.weight": (23, 12),
+            "lm_head.weight": (23, 12),
+            "model.norm.weight": (12,),
+        }
         layers = {"input_layernorm": (12,), "post_attention_layernorm": (12,), "mlp.down_proj": (12, 10)}
         layers |= {"mlp.gate_proj": (10, 12), "mlp.up_proj": (10, 12), "self_attn.o_proj": (12, 36)}
         layers |= {"self_attn.q_proj": (36, 12), "self_attn.k_proj": (12, 12), "self_attn.v_proj": (12, 12)}
-        shapes |= {f"model.layers.{b}.{name}.weight": shape for b in range(2) for name, shape in layers.items()}
+        shapes |= {
+            f"model.layers.{b}.{name}.weight": shape for b in range(2) for name, shape in layers.items()
+        }
     rng = np.random.default_rng(0)
     return {name: rng.normal(0, 0.5, shape) for name, shape in shapes.items()}
 
@@ -95,7 +101,9 @@ def _llama(w, ids):
 
     x = w["model.embed_tokens.weight"][ids]
     for at in ("model.layers.0", "model.layers.1"):
-        q, k, v = (_heads(linear(norm(x, f"{at}.input_layernorm"), f"{at}.self_attn.{n}_proj")) for n in "qkv")
+        q, k, v = (
+            _heads(linear(norm(x, f"{at}.input_layernorm"), f"{at}.self_attn.{n}_proj")) for n in "qkv"
+        )
         x = x + linear(_attend(turned(q), turned(k).repeat(3, 1), v.repeat(3, 1)), f"{at}.self_attn.o_proj")
         h = norm(x, f"{at}.post_attention_layernorm")
         gate = linear(h, f"{at}.mlp.gate_proj")

@@ -7,7 +7,15 @@ import pytest
 
 import shardwise as sw
 from shardwise.examples.gpt2 import GPT2
-from shardwise.examples.language import Config, generate, load_pretrained, resume, save_run, spread, train_step
+from shardwise.examples.language import (
+    Config,
+    generate,
+    load_pretrained,
+    resume,
+    save_run,
+    spread,
+    train_step,
+)
 from shardwise.examples.llama import Llama
 from tests.examples import reference_decoder as reference
 from tests.support import assert_same
@@ -58,7 +66,9 @@ def losses(model, steps, optimizer=None):
 def greedy_tokens(kind):
     ids = [3, 1, 4]
     for _ in range(4):
-        ids.append(int(reference.logits(kind, reference.published_weights(kind), np.array([ids]))[0, -1].argmax()))
+        ids.append(
+            int(reference.logits(kind, reference.published_weights(kind), np.array([ids]))[0, -1].argmax())
+        )
     return ids[3:]
 
 
@@ -69,7 +79,9 @@ def test_parallelism_changes_no_logit_token_or_loss(kind, plan, load):
     shape, options = PLANS[plan]
     model = load(kind, mesh_of(shape), dropout=0.2, **options)
     with sw.no_grad():
-        assert_same(model.eval()(TOKENS), reference.logits(kind, reference.published_weights(kind), TOKENS), 1e-6)
+        assert_same(
+            model.eval()(TOKENS), reference.logits(kind, reference.published_weights(kind), TOKENS), 1e-6
+        )
     assert list(generate(model.train(), [3, 1, 4], 4)) == greedy_tokens(kind)
     model.recomputes = len(options) != 1
     if kind not in CURVES:

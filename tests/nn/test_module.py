@@ -47,7 +47,11 @@ def test_loading_keeps_layouts_dtypes_and_ties(mesh):
 def test_a_refused_state_changes_nothing(mesh):
     model = Own(mesh)
     state = {name: np.zeros(x.shape) for name, x in model.state_dict().items()}
-    for wrong, message in [({**state, "v": 1}, "has v"), ({}, "lacks w"), ({**state, "frozen": [1]}, "shape")]:
+    for wrong, message in [
+        ({**state, "v": 1}, "has v"),
+        ({}, "lacks w"),
+        ({**state, "frozen": [1]}, "shape"),
+    ]:
         with pytest.raises(sw.ShardwiseError, match=message):
             model.load_state_dict(wrong)
     assert_same(model.w, sample((24, 5)))

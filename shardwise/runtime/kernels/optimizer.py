@@ -45,7 +45,12 @@ def sum_of_squares(x: Array) -> Array:
 
 @tunable
 def update(
-    param: Array, grad: Array, numbers: Array, remainder: Array | None, *state: Array, rule: Callable[..., None]
+    param: Array,
+    grad: Array,
+    numbers: Array,
+    remainder: Array | None,
+    *state: Array,
+    rule: Callable[..., None],
 ) -> None:
     """Apply `rule`. With `remainder`, the parameter is a 16-bit float, and that is what its rounding lost."""
     grad = buffers.contiguous(grad, numbers.dtype)
