@@ -46,7 +46,8 @@ def batches(
     ids: np.ndarray, size: int, rng: np.random.Generator
 ) -> Iterator[tuple[list[np.ndarray], np.ndarray]]:
     """Random windows of a text from which very common words are thinned, as word2vec does."""
-    keep = np.sqrt(1e-3 * len(ids) / np.bincount(ids))[ids]
+    counts = np.bincount(ids)
+    keep = np.sqrt(1.5 * counts.mean() / counts)[ids]
     while True:
         thinned = ids[rng.random(len(ids)) < keep]
         text = thinned if len(thinned) > size else ids
