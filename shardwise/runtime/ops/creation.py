@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from shardwise.comm import buffers
 from shardwise.comm.devices import Array, module_for
-from shardwise.comm.dtypes import as_dtype, is_inexact
+from shardwise.comm.dtypes import as_dtype, is_inexact, working_dtype
 from shardwise.errors import ArgumentError, DTypeError, RangeError, ShapeError
 from shardwise.layout import PlacementsLike, ProcessMesh, Shape, TensorSpec, as_attr, as_shape
 from shardwise.rules import Signature
@@ -149,7 +148,7 @@ def zeros_for(like: TensorSpec | DistTensor, dtype: Any = None) -> DistTensor:
 def _arange(start: Any, step: Any, *, shape: Shape, dtype: np.dtype, device: str, site: Site) -> Array:
     # As NumPy does it: the step is the difference of the first two elements, once they have the dtype.
     first, second = np.array([start, start + step if shape[0] > 1 else start]).astype(dtype)
-    working = np.dtype(np.float32) if dtype.kind in "fV" and dtype.itemsize == 2 else dtype
+    working = np.dtype(np.int8) if dtype.kind == "b" else working_dtype(dtype)
     first, second = np.array([first], working), np.array([second], working)
     index = module_for(device).arange(site.box[0].start, site.box[0].stop).astype(working)
     return (first[0] + index * (second - first)[0]).astype(dtype, copy=False)
@@ -176,8 +175,8 @@ def arange(*arguments: Any, **options: Any) -> DistTensor:
     start, stop, step = _bound("arange", arguments, options, start=None, stop=None, step=1)
     start, stop = (0, start) if stop is None else (0 if start is None else start, stop)
     _require_numbers("arange", start, stop, step)
-    if step == 0:
-        raise ArgumentError("the step of arange cannot be 0")
+    if step == 0 or not all(map(math.isfinite, (start, stop, step))):
+        raise ArgumentError(f"arange needs finite numbers and a step other than 0, not {start, stop, step}")
     numbers = (start, stop, step)
     exact = all(isinstance(number, int | np.integer) for number in numbers)
     length = len(range(start, stop, step)) if exact else max(0, math.ceil((stop - start) / step))
@@ -220,4 +219,6 @@ def _eye(k: int, *, shape: Shape, dtype: np.dtype, device: str, site: Site) -> A
 def eye(*arguments: Any, **options: Any) -> DistTensor:
     """eye(N[, M[, k]], mesh, placements=None, dtype=float): ones on diagonal k, zeros elsewhere."""
     rows, columns, k = _bound("eye", arguments, options, N=None, M=None, k=0)
-    return create(_eye, (operator.index(k),), (rows, rows if columns is None else columns), **options)
+    if not isinstance(k, int | np.integer):
+        raise DTypeError(f"eye: the diagonal k is an integer, not {k!r}")
+    return create(_eye, (int(k),), (rows, rows if columns is None else columns), **options)

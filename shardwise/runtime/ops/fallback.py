@@ -83,30 +83,34 @@ def fall_back(
     return _mapped(as_tensor, result, np.ndarray | np.generic)
 
 
-def gathered(tensors: Sequence[DistTensor], name: str) -> list[np.ndarray]:
-    """The whole values, read-only. Ranks outside the mesh get them too, or they could not know the shapes."""
-    require_values(f"{name}, which has no distributed rule,")
-    mesh = common_mesh(name, [tensor._spec for tensor in tensors])
-    mesh = mesh if mesh.size() == world_size() else init_mesh()
-    layouts = [DistAttr.replicated(mesh, tensor.ndim) for tensor in tensors]
-    moving = [
-        (t._spec, layout) for t, layout in zip(tensors, layouts, strict=True) if t.dist_attr is not layout
-    ]
-    nbytes = sum(spec.nbytes for spec, _ in moving)
-    news = (
-        f"{name} has no distributed rule for this call, so every rank needs all {nbytes:,} bytes of its input"
-    )
-    if not mode.implicit_comm and any(reshard_cost(spec, layout) for spec, layout in moving):
-        raise UsageError(f"{news}, which no_implicit_comm() forbids; reshard it to Replicate() first")
+def allow_gather(name: str, nbytes: int) -> None:
+    """Warn, once for each name, that every rank is about to hold `nbytes` of input; raise above the limit."""
+    news = f"{name} has no distributed rule for this call, so every rank gathers all {nbytes:,} bytes"
     if nbytes > _limit:
         raise UsageError(
             f"{news}, over the limit of {_limit:,.0f}; write it with supported functions, add an op with "
             "sw.define_op, or raise the limit with sw.set_fallback_limit"
         )
-    if moving and name not in _warned:
+    if name not in _warned:
         frame = user_frame()
         warnings.warn_explicit(news, FallbackWarning, frame.f_code.co_filename, frame.f_lineno)
         _warned.add(name)
+
+
+def gathered(tensors: Sequence[DistTensor], name: str) -> list[np.ndarray]:
+    """The whole values, read-only. Ranks outside the mesh get them too, or they could not know the shapes."""
+    require_values(f"{name}, which has no distributed rule,")
+    mesh = common_mesh(name, [tensor._spec for tensor in tensors])
+    everyone = mesh if mesh.size() == world_size() else init_mesh()
+    layouts = [DistAttr.replicated(everyone, tensor.ndim) for tensor in tensors]
+    if not mode.implicit_comm and any(map(reshard_cost, [tensor._spec for tensor in tensors], layouts)):
+        raise UsageError(
+            f"{name} has no distributed rule, so it would communicate under no_implicit_comm(); "
+            "reshard its inputs to Replicate() first"
+        )
+    growing = [tensor for tensor in tensors if tensor.dist_attr.sharded_dims or everyone is not mesh]
+    if growing:
+        allow_gather(name, sum(tensor.nbytes for tensor in growing))
     arrays = []
     for tensor, layout in zip(tensors, layouts, strict=True):
         arrays.append(to_device(moved(tensor.detach(), layout, name)._block, "cpu").view())

@@ -11,7 +11,7 @@ import numpy as np
 
 from shardwise.comm.devices import Array, array_module
 from shardwise.comm.dtypes import identity, is_inexact, working_dtype
-from shardwise.errors import ArgumentError, DTypeError, ShapeError
+from shardwise.errors import ArgumentError, DTypeError, ShapeError, ShardwiseError
 from shardwise.layout import Shape, normalize_axes, normalize_axis
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
@@ -69,10 +69,14 @@ implements(np.argmax)(_position_handler("argmax", reductions.max))
 implements(np.argmin)(_position_handler("argmin", reductions.min))
 
 
+def _conjugate(x: DistTensor) -> DistTensor:
+    return x.conj() if x.dtype.kind == "c" else x
+
+
 @define_op(
     "squared_norm", reduction_signature("sum", linear=False), saves=(0,),
     dtype=lambda x, **_: working_dtype(x.real.dtype),
-    gradient=lambda g, _, x, axis, keepdims: (spread(2 * g, x, axis) * (x.conj() if x.dtype.kind == "c" else x),),
+    gradient=lambda g, _, x, axis, keepdims: (spread(2 * g, x, axis) * _conjugate(x),),
 )  # fmt: skip
 def _squared_norm(x: Array, *, axis: tuple[int, ...], keepdims: bool, site: Site) -> Array:
     xp, x = array_module(x), x.astype(working_dtype(x.dtype), copy=False)
@@ -107,9 +111,7 @@ def _variance(
     if mean is None:
         # The variance is flat in the mean, so no gradient needs to flow through it.
         mean = reduced(reductions.mean(a.detach(), axis, keepdims=True, where=where), "var")
-    total = _squared_norm(
-        selected(a - mean, where, 0), axis=normalize_axes(axis, a.ndim), keepdims=keepdims
-    )
+    total = _squared_norm(selected(a - mean, where, 0), axis=normalize_axes(axis, a.ndim), keepdims=keepdims)
     freedom = count_of(a, axis, keepdims, where, total.dtype) - (ddof if correction is None else correction)
     return total / (builtins.max(float(freedom), 0) if where is True else np.maximum(freedom, 0))
 
@@ -194,10 +196,14 @@ def _ptp(a: DistTensor, axis: Any = None, *, keepdims: bool = False) -> DistTens
     return a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims)
 
 
+class _NoWeight(ShardwiseError, ZeroDivisionError):
+    pass
+
+
 @define_op("total_weight", "...->...", saves=(), gradient=lambda g, *_: (g,))
 def _nonzero_total(total: Array) -> Array:
     if (total == 0).any():
-        raise ZeroDivisionError("the weights of an average sum to zero")
+        raise _NoWeight("the weights of an average sum to zero")
     return total
 
 
