@@ -107,8 +107,10 @@ def layer(build, table: dict) -> Trial:
     def step():
         module.zero_grad()
         x.grad = None
-        module(x).backward(g)
-        # Reading the gradient waits for its reduction.
+        out = module(x)
+        out.backward(g)
+        # Reading a result waits for its reduction.
+        out[0, 0, 0].item()
         return x.grad + 0
 
     return Trial(step, whole)

@@ -1,5 +1,6 @@
 """shardwise, eager with default settings and under `sw.compile`, in one job with mpi4py and the floor."""
 
+import dataclasses
 from functools import partial
 
 import numpy as np
@@ -9,6 +10,8 @@ import shardwise as sw
 from benchmarks import by_hand, works
 from benchmarks.timing import Contender, Trial, run_job
 from shardwise import Partial, Replicate, Shard
+from shardwise.examples import language
+from shardwise.examples.gpt2 import GPT2
 
 mesh = sw.init_mesh(dim_names=("tp",))
 PLACEMENTS = {"R": [Replicate()], "P": [Partial()], "S0": [Shard(0)], "S1": [Shard(1)]}
@@ -102,6 +105,23 @@ def conjugate_gradient() -> Trial:
     return Trial(lambda: solve(source, tolerance=0, max_iterations=works.CG_ITERATIONS)[0], np.asarray)
 
 
+def gpt2() -> GPT2:
+    model = language.load_pretrained(GPT2, works.MODEL, mesh, dropout=0.0)
+    model.config = dataclasses.replace(model.config, end_tokens=())
+    return model
+
+
+def fine_tune() -> Trial:
+    model, text = gpt2(), works.ids(works.BATCH, works.SEQUENCE + 1)
+    optimizer = sw.optim.AdamW(model.named_parameters(), works.LEARNING_RATE)
+    return Trial(partial(language.train_step, model, optimizer, text, max_norm=None), float)
+
+
+def generate() -> Trial:
+    model, prompt = gpt2(), works.ids(1, works.PROMPT_TOKENS)[0].tolist()
+    return Trial(lambda: list(language.generate(model, prompt, works.NEW_TOKENS)), list)
+
+
 def large_arrays(place) -> Contender:
     """For one rank against plain NumPy."""
 
@@ -127,6 +147,8 @@ EAGER: Contender = {
     "add_n": add_n,
     "accumulate": partial(accumulate, True),
     "conjugate gradient": conjugate_gradient,
+    "gpt2 fine-tune": fine_tune,
+    "gpt2 generate": generate,
 }
 COMPILED: Contender = {
     work: lambda work=work: EAGER[work](wrap=sw.compile) for work in ("mlp", "block", "data-parallel AdamW")
