@@ -22,6 +22,6 @@ def launched_as() -> tuple[int, int]:
     return 0, 1
 
 
-def usable_cores() -> int:
+def usable_cores() -> set[int]:
     """The cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))

@@ -1,21 +1,153 @@
-"""A fault on one rank ends the whole job."""
+"""A rank that raises, exits or returns early ends the whole job, with a message that names it."""
 
+from __future__ import annotations
+
+import atexit
+import math
+import os
 import sys
+import threading
+import time
 import traceback
 from types import TracebackType
-from typing import Any
+from typing import Any, NoReturn
+
+from shardwise.comm.diagnosis import Status, report
+from shardwise.comm.environment import launched_as
+from shardwise.comm.log import user_source
+from shardwise.comm.watch import INTERRUPTED, Watch, abort
+
+# A rank's child processes inherit the launcher's variables, but are no ranks.
+RANK_PROCESS_VARIABLE = "SHARDWISE_RANK_PID"
+
+_guard: _Guard | None = None
 
 
-def install_hooks(comm: Any) -> None:
-    if comm.size == 1:
+def guard_start() -> None:
+    """Under a launcher, cover the time before MPI starts, when the other ranks may be waiting already."""
+    if launched_as()[1] > 1 and os.environ.setdefault(RANK_PROCESS_VARIABLE, str(os.getpid())) == str(
+        os.getpid()
+    ):
+        _the_guard().hook()
+
+
+def guard(mpi: Any, watch: Watch) -> None:
+    if mpi.COMM_WORLD.size == 1:
         return
+    the_guard = _the_guard()
+    if the_guard.watch is None:
+        the_guard.watch = watch
+        atexit.register(the_guard.leave)
+        # MPI deletes this attribute first thing in an explicit MPI.Finalize().
+        key = mpi.Comm.Create_keyval(delete_fn=lambda *_: the_guard.leave())
+        mpi.COMM_SELF.Set_attr(key, None)
+    if watch.aborts:
+        the_guard.hook()
+    else:
+        the_guard.unhook()
 
-    def report_and_abort(
-        kind: type[BaseException], error: BaseException, trace: TracebackType | None
+
+def _the_guard() -> _Guard:
+    global _guard
+    _guard = _guard or _Guard()
+    return _guard
+
+
+class _Guard:
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.watch: Watch | None = None
+        self.status = Status("finished its program (it returned or exited)", ended=True)
+        self.left = False
+        self.replaced: tuple[Any, Any] = sys.excepthook, sys.exit
+
+    @property
+    def active(self) -> bool:
+        return os.getpid() == self.pid and not self.left and (self.watch is None or self.watch.aborts)
+
+    def hook(self) -> None:
+        if sys.excepthook != self.on_exception:
+            self.replaced = sys.excepthook, self.replaced[1]
+        sys.excepthook, sys.exit = self.on_exception, self.exit  # type: ignore[assignment]
+
+    def unhook(self) -> None:
+        if sys.excepthook == self.on_exception:
+            sys.excepthook = self.replaced[0]
+        if sys.exit == self.exit:
+            sys.exit = self.replaced[1]
+
+    def on_exception(
+        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
-        text = "".join(traceback.format_exception(kind, error, trace))
-        sys.stdout.flush()
-        print(f"shardwise: rank {comm.rank} failed\n{text}", end="", file=sys.stderr, flush=True)
-        comm.Abort(1)
+        if not self.active or self.replaced[0] is not sys.__excepthook__:
+            self.replaced[0](kind, error, trace)
+        if not self.active:
+            return
+        if isinstance(error, KeyboardInterrupt):
+            self.fail(Status("got Ctrl-C", ended=True, code=INTERRUPTED))
+        else:
+            text = "".join(traceback.format_exception(kind, error, trace))
+            self.fail(Status("failed", ended=True, error=text, code=1))
 
-    sys.excepthook = report_and_abort
+    def exit(self, status: object = None, /) -> NoReturn:
+        if (
+            status in (None, 0)
+            or not self.active
+            or threading.current_thread() is not threading.main_thread()
+        ):
+            raise SystemExit(status)
+        raise _WatchedExit(status)
+
+    def fail(self, status: Status) -> None:
+        self.status = status
+        if self.watch is None:
+            _fail_before_start(status)
+        elif self.watch.verdict is None:
+            self.watch.call_roll(status, "")
+        else:
+            self.watch.say(report("", {self.watch.rank: status}, 1))
+            abort(status.code)
+
+    def leave(self) -> None:
+        """Stay until all ranks have ended, to tell those that wait for this one."""
+        if self.watch is not None and os.getpid() == self.pid and not self.left:
+            self.left = True
+            try:
+                self.watch.meet(self.status)
+            except KeyboardInterrupt:
+                self.watch.call_roll(Status("got Ctrl-C", ended=True, code=INTERRUPTED), "")
+
+
+class _WatchedExit(SystemExit):
+    """Python has no hook for a SystemExit that nothing catches, but it does read the code of one."""
+
+    def __init__(self, status: object) -> None:
+        super().__init__(status)
+        self.status = status
+        self.source = user_source()
+
+    @property
+    def code(self) -> Any:
+        read_by_interpreter = sys._getframe().f_back is None
+        if not read_by_interpreter or not self.status or not _the_guard().active:
+            return self.status
+        if isinstance(self.status, int):
+            status = Status(f"called sys.exit({self.status})", self.source, ended=True, code=self.status)
+        else:
+            status = Status("exited", self.source, ended=True, error=str(self.status), code=1)
+        _the_guard().fail(status)
+        return status.code
+
+    @code.setter
+    def code(self, status: object) -> None:
+        self.status = status
+
+
+def _fail_before_start(status: Status) -> None:
+    """There is no roll to call yet. Higher ranks hold back, and if a lower one fails too, it ends them."""
+    rank = launched_as()[0]
+    time.sleep(rank and 1.5 + 0.1 * math.log2(rank))
+    sys.stdout.flush()
+    sys.stderr.write(report("", {rank: status}, 1) + "\n")
+    sys.stderr.flush()
+    abort(status.code)

@@ -2,11 +2,13 @@
 
 Small groups talk point to point on one communicator. A message's tag is a digest of the whole request, and
 two peers always swap a message each way, even an empty one. So ranks that disagree never take each other's
-data, and the check costs nothing while they agree.
+data, and the check costs nothing while they agree. `watch` finds out why they stall.
 """
 
 from __future__ import annotations
 
+import math
+import zlib
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -14,9 +16,12 @@ from typing import Any
 import numpy as np
 
 from shardwise.comm.devices import Array
+from shardwise.comm.log import user_source
 from shardwise.comm.plan import Step
+from shardwise.comm.settings import settings
 from shardwise.comm.waiting import wait
 from shardwise.comm.world import World, world
+from shardwise.errors import CommError
 
 # Above this many ranks, MPI's tree and ring algorithms beat a message to every peer.
 DIRECT_GROUP_LIMIT = 8
@@ -36,16 +41,22 @@ class MpiTransport:
         self.communicators: dict[tuple[int, ...], Any] = {}
 
     def exchange(self, step: Step, swaps: Sequence[tuple[int, Array | None, Array | None]]) -> None:
-        comm, byte, tag = self.world.comm, self.world.mpi.BYTE, step.digest % self.tags
+        world = self.world
+        comm, byte, watch, tag = world.comm, world.mpi.BYTE, world.watch, step.digest % self.tags
+        if watch.broken is not None:
+            raise CommError(f"no transfer is possible after one was broken off by {watch.broken}")
+        if settings.strict:
+            tag = (tag + zlib.crc32(user_source().encode(errors="replace"))) % self.tags
         requests, peers = [], []
         for peer, _, incoming in swaps:
+            watch.swaps[peer] += 1
             for piece in self.pieces(incoming):
                 requests.append(comm.Irecv((piece, byte), peer, tag))
                 peers.append(peer)
         for peer, outgoing, _ in swaps:
             for piece in self.pieces(outgoing):
                 requests.append(comm.Isend((piece, byte), peer, tag))
-        wait(self.world, requests, peers, step)
+        wait(world, requests, peers, step, tag)
 
     def pieces(self, array: Array | None) -> Sequence[Any]:
         """The array as buffers that MPI takes."""
@@ -62,11 +73,7 @@ class MpiTransport:
         source = step.transfer.source
         if step.kind != "all_gather" and (step.reduction != "sum" or source.dtype not in _MPI_SUMS_CORRECTLY):
             return False
-        # The bound on a block comes from the specs, so the whole group finds the same.
-        blocks = source.mesh.count(source.attr.sharded_dims) / (
-            len(step.group) if step.kind == "all_gather" else 1
-        )
-        if source.nbytes > MESSAGE_LIMIT_BYTES * blocks / 2**source.ndim:
+        if _largest_buffer_bytes(step) > MESSAGE_LIMIT_BYTES:
             return False
         # A collective has no tag, so the group first confirms that it asks for the same thing.
         all_have_room = self.all_agree(step, len(self.communicators) < COMMUNICATOR_LIMIT)
@@ -106,6 +113,17 @@ class MpiTransport:
 
     def _finish(self, step: Step, request: Any) -> None:
         wait(self.world, [request], [], step)
+
+
+def _largest_buffer_bytes(step: Step) -> int:
+    """A bound for all ranks of a collective. It comes from the specs, so the whole group finds the same."""
+    transfer = step.transfer
+    source = transfer.source
+    if transfer.held is not None or transfer.wanted is not None:
+        return source.nbytes
+    attr = transfer.target if step.kind == "all_gather" else source.attr
+    lengths = (-(-length // attr.part_count(axis)) for axis, length in enumerate(source.shape))
+    return math.prod(lengths) * source.dtype.itemsize
 
 
 def _as_bytes(array: Array) -> Array:

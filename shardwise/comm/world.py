@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import math
 import os
+import re
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from shardwise.comm import faults
-from shardwise.errors import CommError, LayoutError, UsageError
+from shardwise.comm.environment import THREAD_VARIABLES, launched_as, usable_cores
+from shardwise.comm.settings import read_environment, settings
+from shardwise.comm.watch import Watch
+from shardwise.errors import ArgumentError, CommError, LayoutError, UsageError
 from shardwise.layout import ProcessMesh
 
-THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 NO_MPI_ADVICE = (
     "Install one with `pip install mpich` (shardwise's extra [mpich]), or load your cluster's MPI module; "
     "MPI4PY_LIBMPI picks a library by path."
@@ -30,9 +36,14 @@ class World:
     size: int
     local_rank: int
     local_size: int
+    shares_cores: bool
+    """Whether this host runs more ranks than it has cores for them."""
+    watch: Watch
 
 
 _world: World | None = None
+
+faults.guard_start()
 
 
 def load_mpi() -> Any:
@@ -43,20 +54,78 @@ def load_mpi() -> Any:
     return MPI
 
 
-def init(comm: Any = None) -> None:
-    """Use an mpi4py communicator as the world. Optional; call it before anything else, on all its ranks."""
+def init(comm: Any = None, *, abort_on_error: bool = True) -> None:
+    """Use an mpi4py communicator as the world. Optional; call it before anything else, on all its ranks.
+
+    With `abort_on_error=False`, shardwise leaves uncaught exceptions and `sys.exit` to the application, and
+    raises CommError where it would have ended the job.
+    """
     global _world
     mpi = load_mpi()
-    if _world is not None:
-        if comm is None or comm.Compare(_world.comm) == mpi.CONGRUENT:
-            return
+    if mpi.Is_finalized() or not mpi.Is_initialized():
+        raise UsageError("MPI is not running: use shardwise after MPI.Init() and before MPI.Finalize()")
+    if comm is not None and (not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL):
+        raise ArgumentError(f"sw.init takes an mpi4py intracommunicator that holds this rank, not {comm!r}")
+    if _world is None:
+        read_environment()
+        _require_one_job(mpi)
+        _world = _start(mpi, mpi.COMM_WORLD if comm is None else comm)
+    elif comm is not None and comm.Compare(_world.comm) not in (mpi.CONGRUENT, mpi.IDENT):
         raise UsageError("shardwise has already started on other ranks; call sw.init(comm) before all else")
-    private = (mpi.COMM_WORLD if comm is None else comm).Dup()
+    _world.watch.aborts = abort_on_error
+    faults.guard(mpi, _world.watch)
+
+
+def _require_one_job(mpi: Any) -> None:
+    launched = launched_as()[1]
+    if launched > 1 and mpi.COMM_WORLD.size == 1:
+        raise CommError(
+            f"the launcher started {launched} ranks, but MPI sees {launched} separate jobs of one rank: this "
+            f"is the wrong mpiexec for {mpi.get_vendor()[0]}, the library that mpi4py loaded. Use `shardwise "
+            "run` or that library's own mpiexec; for srun, pass --mpi=pmix or --mpi=pmi2"
+        )
+
+
+def _start(mpi: Any, comm: Any) -> World:
+    private = _duplicate(comm)
     node = private.Split_type(mpi.COMM_TYPE_SHARED)
-    _world = World(mpi, private, private.rank, private.size, node.rank, node.size)
+    mine = usable_cores()
+    neighbours = sum(bool(mine & theirs) for theirs in node.allgather(mine))
+    local_rank, local_size = node.rank, node.size
     node.Free()
-    _share_threads(_world.local_size)
-    faults.install_hooks(_world.comm)
+    watch = Watch(private.Dup(), private.size == mpi.COMM_WORLD.size)
+    _unlink_shared_memory()
+    if neighbours > 1:
+        _limit_threads(max(1, len(mine) // neighbours))
+    return World(
+        mpi, private, private.rank, private.size, local_rank, local_size, neighbours > len(mine), watch
+    )
+
+
+def _duplicate(comm: Any) -> Any:
+    private, request = comm.Idup()
+    started = time.monotonic()
+    warn_after = settings.warn_after
+    while not request.Test():
+        waited = time.monotonic() - started
+        if waited > min(warn_after, settings.timeout):
+            text = (
+                f"rank {comm.rank} has waited {waited:.0f} s for the other ranks to start shardwise; every "
+                "rank must use it, or call sw.init(comm) with the ranks that do"
+            )
+            if waited > settings.timeout:
+                raise CommError(text)
+            os.write(2, f"shardwise: {text}\n".encode())
+            warn_after = math.inf
+        time.sleep(min(waited / 10, 0.01))
+    return private
+
+
+def _unlink_shared_memory() -> None:
+    """MPICH removes its file only on a clean end. All ranks have mapped it by now, so it needs no name."""
+    with suppress(OSError):
+        for path in set(re.findall(rb"/dev/shm/mpich_shm_\w+$", Path("/proc/self/maps").read_bytes(), re.M)):
+            os.unlink(path)
 
 
 def world() -> World:
@@ -101,13 +170,12 @@ def require_in_world(mesh: ProcessMesh) -> None:
         )
 
 
-def _share_threads(local_size: int) -> None:
+def _limit_threads(threads: int) -> None:
     """Left alone, every rank's BLAS would take all cores."""
-    if local_size == 1 or any(name in os.environ for name in THREAD_VARIABLES):
+    if any(name in os.environ for name in THREAD_VARIABLES):
         return
     import threadpoolctl
 
-    threads = max(1, min(len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // local_size))
     threadpoolctl.threadpool_limits(threads)
     # For libraries that load later, such as SciPy's own BLAS.
     os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(threads)))

@@ -6,15 +6,16 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
+from shardwise.comm.faults import RANK_PROCESS_VARIABLE
 from shardwise.comm.world import NO_MPI_ADVICE
 from shardwise.errors import CommError
 
 # Inherited from an enclosing job, these would make the new ranks try to join that one.
-_JOB_PREFIXES = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "HYDI_", "MPI_LOCAL")
+_JOB_PREFIXES = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "HYDI_", "MPI_LOCAL", RANK_PROCESS_VARIABLE)
 _SETTING_PREFIX = "PMIX_MCA_"
 # MPICH hands the whole environment to ranks on other hosts; Open MPI only what is named.
 _FORWARDED_PREFIXES = ("SHARDWISE_", "PYTHON", "MPI4PY_", "OMP_", "OPENBLAS_", "MKL_", "NUMBA_", "NCCL_")
@@ -34,16 +35,17 @@ class Mpiexec:
         ranks: int,
         program: Sequence[str],
         *,
-        hosts: str | None = None,
-        hostfile: str | None = None,
+        hosts: Mapping[str, int] | None = None,
+        tag_output: bool = False,
         options: Sequence[str] = (),
     ) -> list[str]:
         """The command line that runs `program`. `options` go to mpiexec as they are."""
         words = [self.path, "-n", str(ranks)]
         if hosts:
-            words += ["--host" if self.is_open_mpi else "-hosts", hosts]
-        if hostfile:
-            words += ["--hostfile" if self.is_open_mpi else "-f", hostfile]
+            listed = ",".join(f"{host}:{slots}" for host, slots in hosts.items())
+            words += ["--host" if self.is_open_mpi else "-hosts", listed]
+        if tag_output:
+            words.append("--tag-output" if self.is_open_mpi else "-prepend-rank")
         if self.is_open_mpi:
             given = {option.lstrip("-") for option in options}
             if not given & {"map-by", "oversubscribe"}:
@@ -63,6 +65,8 @@ class Mpiexec:
             if not name.startswith(_JOB_PREFIXES) or name.startswith(_SETTING_PREFIX)
         }
         variables.setdefault("PYTHONUNBUFFERED", "1")  # an abort would lose what is buffered
+        # Ranks that iterate over a set of strings must meet its items in the same order.
+        variables.setdefault("PYTHONHASHSEED", "0")
         if self.is_open_mpi:
             variables.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1")
         return variables
@@ -83,4 +87,4 @@ def find_mpiexec(name: str | None = None) -> Mpiexec:
 @cache
 def _version(path: str) -> str:
     answer = subprocess.run([path, "--version"], capture_output=True, text=True, errors="replace")
-    return " ".join(" ".join(answer.stdout.splitlines()[:2]).split())
+    return " ".join(answer.stdout.strip().partition("\n\n")[0].split()[:5])

@@ -90,16 +90,13 @@ class Job:
             "shardwise.launch.pytest_worker",
             str(self.folder),
         ]
-        environment = mpiexec.environment()
-        # Sets and dicts of strings may feed parametrize, and all ranks must iterate them alike.
-        environment.setdefault("PYTHONHASHSEED", "0")
         with socket.socket(socket.AF_UNIX) as listener, (self.folder / "output").open("wb") as output:
             listener.bind(str(self.folder / "socket"))
             listener.listen(size)
             self.process = subprocess.Popen(
                 mpiexec.command(size, program),
                 cwd=config.invocation_params.dir,
-                env=environment,
+                env=mpiexec.environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,

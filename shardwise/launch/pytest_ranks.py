@@ -5,8 +5,6 @@ from __future__ import annotations
 import faulthandler
 import os
 import re
-import sys
-import time
 from collections.abc import Generator
 from multiprocessing.connection import Client
 from pathlib import Path
@@ -15,11 +13,12 @@ from typing import Any
 import pytest
 from _pytest.runner import runtestprotocol
 
-from shardwise.comm.diagnosis import name_ranks
+from shardwise.comm.diagnosis import Status
 from shardwise.comm.world import world
 from shardwise.launch.pytest_reports import GRACE_SECONDS, Packed, merge, pack, publish, raised, timeout_of
 
 WORKER = "shardwise-worker"
+_FINISHED = Status("finished the test")
 
 # These belong to the controlling pytest, which selects, reports and measures.
 _CONTROLLERS_OPTIONS = {
@@ -51,6 +50,7 @@ class _RankSession:
 
     def run(self, item: pytest.Item, following: pytest.Item | None, timeout: float, exit: bool) -> Packed:
         self.tests_run += 1
+        world().watch.stream = self.stderr
         faulthandler.dump_traceback_later(timeout, file=self.stderr, exit=exit)
         try:
             return pack(item.config, runtestprotocol(item, log=False, nextitem=following))
@@ -113,6 +113,7 @@ class WorkerSession(_RankSession):
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
         link, timeout = self.pending
         link.send(self.run(item, nextitem, timeout, exit=False))
+        world().watch.meet(_FINISHED)
         return True
 
 
@@ -133,24 +134,13 @@ class LaunchedSession(_RankSession):
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         mine = self.run(item, nextitem, timeout_of(item), exit=True)
-        missing = set(range(self.comm.size)) - {self.comm.rank}
-        sends = [self.comm.isend(mine, peer) for peer in missing]
-        by_rank = {self.comm.rank: mine}
-        deadline = time.monotonic() + GRACE_SECONDS
-        while missing or not world().mpi.Request.Testall(sends):
-            for peer in [peer for peer in missing if self.comm.Iprobe(peer)]:
-                by_rank[peer] = self.comm.recv(source=peer)
-                missing.remove(peer)
-            if missing and raised(mine) and time.monotonic() > deadline:
-                failures = "\n".join(r.longreprtext for r in merge(item, by_rank) if r.longrepr)
-                print(
-                    f"\n{item.nodeid} failed and left {name_ranks(missing)} waiting\n{failures}",
-                    file=sys.stderr,
-                    flush=True,
-                )
-                self.comm.Abort(1)
-            time.sleep(0.0002)
-        publish(item, merge(item, by_rank))
+        if raised(mine):
+            failures = "\n".join(r.longreprtext for r in merge(item, {self.comm.rank: mine}) if r.longrepr)
+            status = Status(f"failed {item.nodeid}", error=failures, code=1)
+            world().watch.meet(status, GRACE_SECONDS)
+        else:
+            world().watch.meet(_FINISHED)
+        publish(item, merge(item, dict(enumerate(self.comm.allgather(mine)))))
         return True
 
 

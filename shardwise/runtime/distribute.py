@@ -12,6 +12,7 @@ from shardwise.comm.devices import Array, device_of, module_for, to_device
 from shardwise.comm.dtypes import as_dtype
 from shardwise.comm.execute import run_steps
 from shardwise.comm.plan import Transfer, plan_transfer
+from shardwise.comm.strict import check_replicas
 from shardwise.comm.world import init_mesh, rank, require_in_world, world_size
 from shardwise.errors import ArgumentError, DTypeError, ShapeError
 from shardwise.layout import DistAttr, PlacementsLike, ProcessMesh, TensorSpec, as_attr, as_shape, box_slices
@@ -49,6 +50,7 @@ def shard_tensor(
             tensor = replicated(array, mesh, device)
         else:
             require_in_world(mesh)
+            check_replicas(array, DistAttr.replicated(mesh, 0), "the array passed to shard_tensor")
             spec, block = TensorSpec(array.shape, layout.reduced(), as_dtype(array.dtype), device), None
             if rank() in mesh:
                 block = to_device(
@@ -119,6 +121,7 @@ def from_local(
                 f"{block.shape}; leave out `shape` to have blocks of any lengths rebalanced"
             )
         tensor = DistTensor(block if rank() in mesh else None, spec)
+    check_replicas(tensor._block, tensor._spec.attr, "the block passed to from_local")
     tensor.requires_grad = requires_grad
     return tensor
 

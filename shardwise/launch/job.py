@@ -1,0 +1,90 @@
+"""Running a job so that it names a rank that is killed, stops when told to, and leaves nothing behind."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+JOB_VARIABLE = "SHARDWISE_JOB"
+
+# After a signal, ranks have this long to act on it.
+_STOP_SECONDS = 5.0
+_PR_SET_PDEATHSIG = 1
+
+# A process cannot report its own death, so a shell stays behind each rank. It then dies the same way,
+# because mpiexec ends a job on a signal, but not on every exit status.
+_RANK_SCRIPT = """\
+rank=${{OMPI_COMM_WORLD_RANK:-$PMI_RANK}}
+{redirect}
+trap 'stopping=1' HUP INT TERM USR1 USR2
+{program}
+status=$?
+case $stopping:$status in :129|:13[1-9]|:14[0-3])
+    echo "shardwise: rank $rank on $(uname -n) was killed by SIG$(kill -l $status)" >&2
+    kill -KILL $$
+esac
+exit $status
+"""
+
+
+def rank_command(program: Sequence[str], output_dir: Path | None = None) -> list[str]:
+    """`program` as mpiexec should start it. As one word, none of its arguments can be taken for mpiexec's."""
+    folder = shlex.quote(str(output_dir))
+    redirect = f"mkdir -p {folder} && exec >{folder}/rank$rank.log 2>&1" if output_dir else ""
+    return ["/bin/sh", "-c", _RANK_SCRIPT.format(redirect=redirect, program=shlex.join(program))]
+
+
+def supervise(command: Sequence[str], environment: Mapping[str, str], timeout: float | None = None) -> int:
+    """Run mpiexec to its end, and return the job's exit status."""
+    job = uuid.uuid4().hex
+    received: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        # Under nohup, a hangup is meant to be ignored.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: received.append(number))
+    process = subprocess.Popen(command, env={**environment, JOB_VARIABLE: job}, preexec_fn=_die_with_parent)
+    started = time.monotonic()
+    while process.poll() is None and not received:
+        if timeout is not None and time.monotonic() - started > timeout:
+            received.append(signal.SIGALRM)
+        time.sleep(0.02)
+    if received:
+        print(f"shardwise: got {signal.Signals(received[0]).name}, so the job is stopped", file=sys.stderr)
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_STOP_SECONDS)
+        process.kill()
+    status = process.wait()
+    if received or status:
+        _kill_survivors(job)
+    # mpiexec itself may answer a signal with status 0.
+    return 128 + received[0] if received else status if status >= 0 else 128 - status
+
+
+def _die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def _kill_survivors(job: str) -> None:
+    """On this host, the processes that carry the job's mark in their environment."""
+    mark = f"{JOB_VARIABLE}={job}".encode()
+    deadline = time.monotonic() + _STOP_SECONDS
+    found = True
+    while found and time.monotonic() < deadline:
+        found = False
+        for path in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if mark in (path / "environ").read_bytes():
+                    os.kill(int(path.name), signal.SIGKILL)
+                    found = True
+        time.sleep(0.02 * found)
