@@ -25,7 +25,7 @@ def assert_close(
     atol: float | None = None,
     check_dtype: bool = True,
 ) -> None:
-    """Raise AssertionError, on every rank, unless two tensors or arrays have the same shape, dtype and values.
+    """Raise AssertionError, on every rank, unless tensors or arrays agree in shape, dtype and values.
 
     All ranks of the world make the call. Integers and bools must be equal, and floats close, by default as
     far as their precision allows; NaN equals NaN. Python numbers and lists have no dtype to check.

@@ -114,10 +114,8 @@ def _run(options: argparse.Namespace) -> int:
     folder = options.output_dir and _made_folder(options.output_dir)
     status = _launch(options, rank_command(program, folder), tag_output=options.tag_output)
     if status and folder:
-        print(
-            f"shardwise: the job failed; to see why: grep -A 40 ^shardwise: {shlex.quote(str(folder))}/rank*.log",
-            file=sys.stderr,
-        )
+        logs = f"{shlex.quote(str(folder))}/rank*.log"
+        print(f"shardwise: the job failed; to see why: grep -A 40 ^shardwise: {logs}", file=sys.stderr)
     return status
 
 

@@ -20,11 +20,12 @@ JOB_VARIABLE = "SHARDWISE_JOB"
 _STOP_SECONDS = 5.0
 _PR_SET_PDEATHSIG = 1
 
-# A process cannot report its own death, so a shell stays behind each rank. It then dies the same way,
-# because mpiexec ends a job on a signal, but not on every exit status.
+# Only Open MPI names a rank that is killed, so elsewhere a shell stays behind each rank to do it. The shell
+# then dies too, because mpiexec ends a job on a signal, but not on every exit status.
 _RANK_SCRIPT = """\
 rank=${{OMPI_COMM_WORLD_RANK:-$PMI_RANK}}
 {redirect}
+[ -z "$OMPI_COMM_WORLD_RANK" ] || exec {program}
 trap 'stopping=1' HUP INT TERM USR1 USR2
 {program}
 status=$?

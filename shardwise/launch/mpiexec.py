@@ -73,7 +73,7 @@ class Mpiexec:
 
 
 def find_mpiexec(name: str | None = None) -> Mpiexec:
-    """`name` or SHARDWISE_MPIEXEC; else the one beside this Python, whose library mpi4py loads; else PATH's."""
+    """`name`, SHARDWISE_MPIEXEC, the one beside this Python (whose library mpi4py loads), or PATH's."""
     name = name or os.environ.get("SHARDWISE_MPIEXEC")
     if name:
         path = shutil.which(name)

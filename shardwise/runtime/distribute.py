@@ -110,7 +110,8 @@ def from_local(
         shape = as_shape(shape)
         if block is None:
             raise ArgumentError(
-                "from_local with a shape needs an array on every rank; outside the mesh, an empty one of the dtype"
+                "from_local with a shape needs an array on every rank; outside the mesh, pass an empty one "
+                "of the same dtype"
             )
         spec = TensorSpec(
             shape, as_attr(placements, mesh, len(shape)), as_dtype(block.dtype), device_of(block)
