@@ -66,6 +66,14 @@ def require_device(device: str, dtype: np.dtype) -> None:
         raise DTypeError(f"{dtype} on a GPU needs CuPy 14 and NumPy 2.1.2; upgrade them, or use float16")
 
 
+def require_ufunc(device: str, ufunc: np.ufunc) -> None:
+    """CuPy finds its version of a ufunc by name, in these two modules."""
+    if device == "cpu" or hasattr(module_for(device), ufunc.__name__):
+        return
+    if not hasattr(importlib.import_module("cupyx.scipy.special"), ufunc.__name__):
+        raise LayoutError(f"CuPy has no {ufunc.__name__}; compute it on the host, after x.to('cpu')")
+
+
 def device_of(array: object) -> str:
     if type(array) is np.ndarray:
         return "cpu"

@@ -1,0 +1,140 @@
+"""Reshards of device blocks on real ranks, through each transport, and the choice between them."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+import shardwise as sw
+from shardwise import Partial, Replicate, Shard
+from shardwise.comm import devices
+from shardwise.comm.gpu import choice, through_mpi
+from shardwise.comm.transport import describe
+from tests.gpu.conftest import REAL
+from tests.support import all_layouts, assert_same, distribute, sample, world_meshes
+
+REDUCERS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def from_terms(terms, mesh, op="sum"):
+    term = devices.to_device(np.array(terms[sw.rank()]), "cuda")
+    return sw.from_local(term, mesh, [Partial(op)], shape=term.shape)
+
+
+@pytest.mark.ranks(*((1, 2, 4) if REAL else (3, 4)))
+@pytest.mark.parametrize("shape", [(), (5, 3), (12, 12), (0, 2)], ids=str)
+def test_any_layout_to_any_layout(transport, shape):
+    whole = sample(shape, np.int64)
+    for mesh in world_meshes():
+        pairs = list(itertools.product(all_layouts(mesh, len(shape)), repeat=2))
+        for source, target in random.Random(0).sample(pairs, min(len(pairs), 400 if REAL else 16)):
+            y = distribute(whole, source).to("cuda").reshard(target)
+            assert (y.dist_attr, y.device) == (target, "cuda")
+            assert_same(y.to("cpu"), whole)
+
+
+@pytest.mark.ranks(4)
+def test_other_meshes_and_other_ranks(transport):
+    rng, whole = random.Random(0), sample((4, 6), np.int32)
+    for meshes in itertools.permutations(map(sw.ProcessMesh, ([3, 1, 2, 0], [0, 1], [[2], [3]], [2])), 2):
+        source, target = (rng.choice(list(all_layouts(mesh, 2))) for mesh in meshes)
+        assert_same(distribute(whole, source).to("cuda").reshard(target.placements, mesh=target.mesh), whole)
+
+
+@pytest.mark.ranks(2, 3)
+def test_every_dtype_reduces_as_numpy_does(transport, mesh):
+    dtypes = [*map(np.dtype, "?bBhHiIlLefdFD"), *[sw.bfloat16] * (devices.cupy_major_version() >= 14)]
+    for dtype, (op, reducer) in itertools.product(dtypes, REDUCERS.items()):
+        terms = np.random.default_rng(0).integers(0, 4, (mesh.size(), 6)).astype(dtype)
+        if terms.dtype.kind == "f":
+            terms[0, 0] = terms[-1, 1] = np.nan
+        for target in (Replicate(), Shard(0)):
+            assert_same(from_terms(terms, mesh, op).reshard([target]), reducer.reduce(terms, dtype=dtype))
+
+
+@pytest.mark.ranks(3)
+def test_16_bit_terms_add_up_in_float32(transport, mesh):
+    terms = np.array([[2048] * 6, [1] * 6, [1] * 6], np.float16)
+    assert from_terms(terms, mesh).numpy().tolist() == [2050] * 6
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("version", ["13.6.0", "14.0.0"])
+def test_nccl_uses_its_collectives_for_even_pieces_and_the_host_never_waits(pretend, mesh, version):
+    gpu = pretend(count=2, version=version)
+    even, uneven = np.arange(24.0).reshape(4, 6), np.arange(15.0).reshape(3, 5)
+    from_terms([even, even], mesh).numpy()
+    assert gpu.calls["ncclCommInitRank"] == 1
+    for whole, source, target, calls in [
+        (even, Partial(), Replicate(), {"allReduce": 1}),
+        (even, Partial(), Shard(1), {"reduceScatter": 1}),
+        (even, Shard(1), Replicate(), {"allGather": 1}),
+        (even, Shard(0), Shard(1), {"send": 1, "recv": 1}),
+        (uneven, Partial(), Shard(0), {"send": 1, "recv": 1}),
+        (uneven, Shard(0), Replicate(), {"send": 1, "recv": 1}),
+        (even, Partial("max"), Replicate(), {"send": 1, "recv": 1}),
+    ]:
+        x = sw.shard_tensor(whole, mesh, [source]).to("cuda")
+        gpu.calls.clear()
+        gpu.waits.clear()
+        y = x.reshard([target])
+        assert (gpu.calls, gpu.waits) == (calls, [])
+        assert_same(y, whole)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(
+    ("machines", "expected"),
+    [
+        ([{"count": 3, "mpi_reads_device": True}] * 3, "NcclTransport"),
+        ([{"count": 2, "mpi_reads_device": True}] * 3, "CudaAwareTransport"),
+        ([{"count": 1}] * 3, "StagedTransport"),
+        ([{"count": 3, "mpi_reads_device": True}] * 2 + [{"count": 3, "nccl": False}], "StagedTransport"),
+    ],
+)
+def test_all_ranks_choose_the_best_that_all_can_use(pretend, mesh, machines, expected):
+    gpu = pretend(**machines[sw.rank()])
+    assert from_terms([1.0, 2.0, 4.0], mesh).item() == 7
+    assert [type(chosen).__name__ for chosen in choice._transports.values()] == [expected]
+    assert gpu.number == sw.rank() % gpu.count
+
+
+@pytest.mark.ranks(2)
+def test_groups_past_the_limit_do_without_nccl(pretend, monkeypatch):
+    gpu = pretend(count=2)
+    monkeypatch.setattr(choice, "COMMUNICATOR_LIMIT", 1)
+    for ranks in ([0, 1], [1, 0]):
+        assert from_terms([1.0, 2.0], sw.ProcessMesh(ranks)).item() == 3
+    assert (gpu.calls["ncclCommInitRank"], len(choice._transports)) == (1, 2)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        (["nccl", "nccl"], "ranks share a GPU"),
+        (["mpi", "mpi"], "does not say that it is CUDA-aware"),
+        (["staged", ""], r"differs between ranks \(auto, staged\)"),
+        (["gloo", "gloo"], "one of auto, nccl, mpi, staged, not 'gloo'"),
+    ],
+)
+def test_a_setting_that_cannot_hold_raises_on_every_rank(pretend, mesh, monkeypatch, settings, complaint):
+    pretend()
+    monkeypatch.setenv(choice.VARIABLE, settings[sw.rank()])
+    with pytest.raises(sw.ShardwiseError, match=complaint):
+        from_terms([1.0, 2.0], mesh).item()
+
+
+@pytest.mark.skipif(REAL, reason="a cluster's MPI may well be CUDA-aware")
+def test_the_mpi_wheels_are_not_taken_for_cuda_aware():
+    assert through_mpi.mpi_is_cuda_aware() is False
+
+
+def test_describe(pretend):
+    pretend(count=2)
+    facts = describe()
+    assert facts["GPU"] == "Pretend GPU (number 0 of 2 visible)"
+    assert (facts["GPU transport"], facts["GPU transport on a shared GPU"]) == ("nccl", "staged")
+    pretend(count=0)
+    assert "CuPy finds none" in describe()["GPU"]
