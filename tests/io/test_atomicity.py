@@ -31,7 +31,8 @@ for survived in itertools.count():
     if not os.fork():
         calls = itertools.count()
         def die(event, arguments):
-            if event.startswith(("open", "os.")) and str(folder) in str(arguments) and next(calls) == survived:
+            touches = event.startswith(("open", "os.")) and str(folder) in str(arguments)
+            if touches and next(calls) == survived:
                 os.kill(os.getpid(), signal.SIGKILL)
         sys.addaudithook(die)
         sw.save(folder / name, state)
