@@ -14,7 +14,7 @@ class PlainArguments:
     def __init__(self) -> None:
         self.arrays: list[np.ndarray] = []
         self.lent: dict[int, tuple[np.ndarray, Callable[[], np.ndarray]]] = {}
-        """Arrays that were handed out while tracing and have not reached an op, so Python may have read them."""
+        """Arrays that were handed out while tracing but reached no op, so Python may have read them."""
 
     def stand_in(self, array: np.ndarray) -> StandIn:
         index = len(self.arrays)

@@ -59,12 +59,13 @@ def merge_small_reductions(program: Program) -> Program:
 
 
 def _is_small_allreduce(node: Node) -> bool:
-    if not node.is_reshard or not node.call.cost:
+    if not node.is_reshard:
         return False
     spec = node.operands[0].spec
     return (
         node.output.spec.attr is spec.attr.reduced()
         and spec.attr.reduction == "sum"
+        and spec.mesh.count(spec.attr.partial) > 1
         and _block_bytes(spec) <= SMALL_BYTES
     )
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
-from shardwise.comm import buffers
+from shardwise.comm import buffers, timeline
 from shardwise.graph.program import Node, Program, Value
 
 # Below this size, a new block costs less than finding out whether an old one may be reused.
@@ -27,8 +27,9 @@ class Executor:
     def __call__(self, blocks: list[Any]) -> list[Any]:
         """`blocks` becomes the working memory: an input that nothing else holds may be overwritten."""
         blocks += self._rest
+        is_timed = bool(timeline.recordings)
         for call, fetch, attrs, spare, out, dead, source in self._steps:
-            if call.direct is not None and not spare:
+            if call.direct is not None and not spare and not is_timed:
                 blocks[out[0]] = call.direct(*fetch(blocks), **attrs)
             else:
                 donated = [

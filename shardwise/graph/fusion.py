@@ -7,6 +7,7 @@ another with dout.sum(0) among its terms.
 from __future__ import annotations
 
 import copy
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,13 +15,13 @@ import numpy as np
 
 from shardwise.comm.devices import Array
 from shardwise.comm.dtypes import working_dtype
-from shardwise.graph.products import Contraction, Finder
+from shardwise.graph.products import Contraction, Finder, View
 from shardwise.graph.program import Node, Program, Value, expand, op_nodes, reshard_node
-from shardwise.layout import TensorSpec
-from shardwise.runtime.call import Call
+from shardwise.layout import Shape
+from shardwise.rules import Rule, Signature
+from shardwise.runtime.call import Site
+from shardwise.runtime.equations import LETTERS
 from shardwise.runtime.ops.matmul import fused_op
-
-View = tuple[Value, tuple[int, ...]]
 
 
 @dataclass(eq=False)
@@ -38,10 +39,10 @@ def fuse_weight_gradients(program: Program) -> Program:
     position[None] = len(program.nodes)
     biases: dict[Any, list[_Sum]] = {}
     for node in program.nodes:
-        for index, operand in enumerate(_terms(node, ndim=1)):
+        for index, operand in enumerate(_terms(node)):
             if (term := finder.column_sum(operand)) and (views := term.arranged()):
                 others = [*node.operands[:index], *node.operands[index + 1 :]]
-                biases.setdefault(finder.origin(*views[0]), []).append(_Sum(node, others, [term]))
+                biases.setdefault(finder.origin(views[0]), []).append(_Sum(node, others, [term]))
 
     def can_meet(first: Node, second: Node) -> bool:
         first, second = sorted((first, second), key=position.__getitem__)
@@ -49,26 +50,26 @@ def fuse_weight_gradients(program: Program) -> Program:
 
     rewritten: dict[Node, list[Node]] = {}
     for node in program.nodes:
-        if (weight := _weight_sum(node, finder)) is None:
+        if node in rewritten or (weight := _weight_sum(node, finder)) is None:
             continue
-        views = weight.terms[-1].arranged() or []
+        views = weight.terms[-1].arranged()
         choices: list[tuple[_Sum | None, bool]] = [
             (bias, side == 0)
             for side in (1, 0)
-            for bias in biases.get(finder.origin(*views[side]), ())
-            if bias.node not in rewritten and can_meet(node, bias.node)
+            for bias in biases.get(finder.origin(views[side]), ())
+            if bias.node not in rewritten and bias.node is not node and can_meet(node, bias.node)
         ]
-        for bias, of_first in choices + [(None, False)] * (node.call.op is not fused_op):
-            if nodes := _Rewrite(finder, node.source).fused(weight, bias, of_first):
+        for bias, of_x in choices + [(None, False)] * (node.call.op is not fused_op):
+            if nodes := _Rewrite(finder, node.source).fused(weight, bias, of_x):
                 earlier, later = sorted((node, bias.node if bias else node), key=position.__getitem__)
                 rewritten[earlier], rewritten[later] = [], nodes
                 break
     return program.with_nodes([new for node in program.nodes for new in rewritten.get(node, (node,))])
 
 
-def _terms(node: Node, ndim: int) -> tuple[Value, ...]:
+def _terms(node: Node) -> tuple[Value, ...]:
     """The operands of a sum of tensors of one shape."""
-    if node.call.op.name not in ("add", "add_n") or node.output.spec.ndim != ndim or len(node.operands) < 2:
+    if node.call.op.name not in ("add", "add_n") or len(node.operands) < 2:
         return ()
     alike = all(type(term) is Value and term.spec.shape == node.output.spec.shape for term in node.operands)
     return node.operands if alike else ()
@@ -81,7 +82,7 @@ def _weight_sum(node: Node, finder: Finder) -> _Sum | None:
         rows = tuple(range(x.spec.ndim - 1))
         term = Contraction(((x, (*rows, "in")), (dout, (*rows, "out"))), ("in", "out"))
         return _Sum(node, [accumulator], [term]) if rows else None
-    operands = _terms(node, ndim=2)
+    operands = _terms(node)
     found = {operand: finder.product(operand) for operand in operands}
     terms = {operand: term for operand, term in found.items() if term and _is_weight_gradient(term, finder)}
     if terms and len(terms) == len(operands):
@@ -91,9 +92,9 @@ def _weight_sum(node: Node, finder: Finder) -> _Sum | None:
 
 def _is_weight_gradient(term: Contraction, finder: Finder) -> bool:
     """A product with a parameter is a layer's output or dx, unless it sums over the rows of both factors."""
-    views = [finder.untransposed(*view) for view in term.arranged() or ()]
-    over_rows = all(order[-1] == len(order) - 1 for _, order in views)
-    return bool(views) and (over_rows or not any(finder.origin(*view)[0].is_parameter for view in views))
+    views = term.arranged()
+    over_rows = all(finder.untransposed(view).has_rows_first for view in views)
+    return bool(views) and (over_rows or not any(finder.origin(view)[0].is_parameter for view in views))
 
 
 class _Rewrite:
@@ -101,14 +102,13 @@ class _Rewrite:
         self.finder, self.source = finder, source
         self.nodes: list[Node] = []
 
-    def fused(self, weight: _Sum, bias: _Sum | None, bias_of_first: bool) -> list[Node] | None:
+    def fused(self, weight: _Sum, bias: _Sum | None, bias_of_x: bool) -> list[Node] | None:
         """The nodes that replace the sums; None if they would send more, round sooner or hold more."""
         sums = [weight, bias] if bias else [weight]
         totals = [self._total(each.others) for each in sums]
         for term in weight.terms:
-            x, dout = (self._viewed(view) for view in term.arranged() or ())
             count = len(sums) if term is weight.terms[-1] else 1
-            node = self._add_product(x, dout, totals[:count], bias_of_first and count == 2)
+            node = self._add_product(term.arranged(), totals[:count], bias_of_x and count == 2)
             pairs = list(zip(totals, node.results, strict=False))
             if any(new.spec.attr.dims_mapping != old.spec.attr.dims_mapping for old, new in pairs):
                 return None
@@ -119,31 +119,38 @@ class _Rewrite:
                 return None
             if any(term.itemsize > wanted.spec.dtype.itemsize for term in each.terms):
                 return None
-            move = reshard_node(total, total.spec, wanted.spec.attr, each.node.name, self.source)
-            self.nodes.append(replace(move, outputs=(wanted,)))
+            self._deliver(total, wanted, each.node.name)
         before = sum(term.cost for each in sums for term in each.terms)
         return self.nodes if sum(node.call.cost for node in self.nodes) <= before else None
 
-    def _add_product(self, x: Value, dout: Value, totals: list[Value], bias_of_first: bool) -> Node:
-        dweight, dbias = (*totals, None)[:2]
-        assert dweight is not None
-        attrs = {
-            "multi_precision": dweight.spec.dtype != np.result_type(x.spec.dtype, dout.spec.dtype),
-            "has_bias": dbias is not None,
+    def _add_product(self, views: list[View], totals: list[Value], bias_of_x: bool) -> Node:
+        x, dout = map(self._viewed, views)
+        operands = (x, dout, *totals, None)[:4]
+        attrs: dict[str, Any] = {
+            "multi_precision": totals[0].spec.dtype != np.result_type(x.spec.dtype, dout.spec.dtype),
+            "has_bias": len(totals) == 2,
         }
-        specs = [operand and operand.stored for operand in (x, dout, dweight, dbias)]
-        if bias_of_first:
-            call = _mirrored(fused_op.work_out(_mirror_operands(specs), None, attrs))
-        else:
-            call = fused_op.work_out(specs, None, attrs)
-        self.nodes += expand(call, (x, dout, dweight, dbias), attrs, self.source)
+        op = fused_op
+        if bias_of_x or totals[0].spec.ndim > 2:
+            op, attrs = _folding_op, attrs | {"rows": x.spec.ndim - views[0].features, "bias_of_x": bias_of_x}
+        call = op.work_out([operand and operand.stored for operand in operands], None, attrs)
+        self.nodes += expand(call, operands, attrs, self.source)
         return self.nodes[-1]
+
+    def _deliver(self, total: Value, wanted: Value, cause: str) -> None:
+        """Make the fused result the value that later nodes read."""
+        if total.spec is wanted.spec:
+            maker = next(node for node in self.nodes if total in node.outputs)
+            maker.outputs = tuple(wanted if value is total else value for value in maker.outputs)
+        else:
+            move = reshard_node(total, total.spec, wanted.spec.attr, cause, self.source)
+            self.nodes.append(replace(move, outputs=(wanted,)))
 
     def _total(self, terms: list[Value]) -> Value:
         return terms[0] if len(terms) == 1 else self._emit("add_n", terms)
 
     def _viewed(self, view: View) -> Value:
-        value, order = self.finder.untransposed(*view)
+        value, order, _ = self.finder.untransposed(view)
         return value if order == tuple(sorted(order)) else self._emit("transpose", [value], axes=order)
 
     def _emit(self, name: str, operands: list[Value], **attrs: Any) -> Value:
@@ -151,35 +158,39 @@ class _Rewrite:
         return self.nodes[-1].output
 
 
-def _transposed(spec: Any) -> TensorSpec:
-    return TensorSpec(
-        spec.shape[::-1], spec.attr.with_mapping(spec.attr.dims_mapping[::-1]), spec.dtype, spec.device
-    )
+def _folding_signature(
+    x: Shape, dout: Shape, dweight: Shape, dbias: Shape | None, *, rows: int, bias_of_x: bool, **_: Any
+) -> Signature:
+    lead, left = LETTERS[:rows], LETTERS[rows : len(x)]
+    right = LETTERS[len(x) : rows + len(dweight)]
+    bias = left if bias_of_x else right
+    text = f"{lead}{left},{lead}{right},{left}{right},{bias}->{left}{right},{bias}"
+    signature = Signature.parse(text, (x, dout, dweight, dbias))
+    if dbias is not None:
+        return replace(signature, addends={2: 0, 3: 1})
+    outputs, shapes = (signature.outputs[0], None), (signature.shapes[0], None)
+    return replace(signature, outputs=outputs, shapes=shapes, linear=((0,), (1,)), addends={2: 0})
 
 
-def _mirror_operands(specs: Any) -> tuple[Any, ...]:
-    return specs[1], specs[0], _transposed(specs[2]), specs[3]
+def _folding_kernel(
+    x: Array, dout: Array, dweight: Array, dbias: Any, *, rows: int, bias_of_x: bool, site: Site, **attrs: Any
+) -> tuple[Array, Any]:
+    left, right = (b.reshape(math.prod(b.shape[:rows]), math.prod(b.shape[rows:])) for b in (x, dout))
+    matrix = dweight.reshape(left.shape[1], right.shape[1])
+    total, _ = fused_op.kernel(left, right, matrix, None, site=site, **attrs | {"has_bias": False})
+    if dbias is not None:
+        dtype = site.outputs[1].dtype
+        sums = (left if bias_of_x else right).sum(axis=0, dtype=working_dtype(dtype))
+        dbias = (dbias + sums.reshape(dbias.shape)).astype(dtype, copy=False)
+    return total.reshape(dweight.shape), dbias
 
 
-def _mirrored(call: Call) -> Call:
-    """The call for a weight stored as (out, in), whose gradient is dout.T @ x, from that for (in, out)."""
-    given, ready = _mirror_operands(call.inputs), _mirror_operands(call.ready)
-    transfers = tuple(
-        (index, transfer)
-        for index, (old, new) in enumerate(zip(given, ready, strict=True))
-        for _, transfer in reshard_node(Value(old), old, new.attr, "", "").call.transfers
-    )
-    return Call(
-        _mirrored_op, call.label, given, ready, transfers, (_transposed(call.output), call.outputs[1])
-    )
+def _folding_dtypes(x: Array, dout: Array, *totals: Any, rows: int, bias_of_x: bool, **attrs: Any) -> Any:
+    return fused_op.dtype(*((dout, x) if bias_of_x else (x, dout)), *totals, **attrs)
 
 
-def _bias_of_first(dout: Array, x: Array, dweight: Array, dbias: Array, *, site: Any, **attrs: Any) -> Any:
-    dweight, _ = fused_op.kernel(dout, x, dweight, None, site=site, **attrs | {"has_bias": False})
-    dtype = site.outputs[1].dtype
-    sums = dout.sum(axis=tuple(range(dout.ndim - 1)), dtype=working_dtype(dtype))
-    return dweight, (dbias + sums).astype(dtype, copy=False)
-
-
-_mirrored_op = copy.copy(fused_op)
-_mirrored_op.kernel = _bias_of_first
+# The fused op for what its public form cannot say: a weight with more than two axes, such as (width, heads,
+# head size), or one stored as (outputs, inputs), whose bias belongs to the first factor.
+_folding_op = copy.copy(fused_op)
+_folding_op.rule = Rule(fused_op.name, _folding_signature)
+_folding_op.kernel, _folding_op.dtype = _folding_kernel, _folding_dtypes

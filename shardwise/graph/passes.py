@@ -18,7 +18,6 @@ def optimize(program: Program) -> Program:
         scatter_reductions,
         fuse_weight_gradients,
         drop_dead_code,
-        share_repeats,
         merge_small_reductions,
     ):
         program = rewrite(program)
@@ -57,8 +56,8 @@ def share_repeats(program: Program) -> Program:
 
 
 def _expression(node: Node) -> Any:
-    if any(spec and spec.gathered for spec in node.call.inputs):
-        # A fully sharded parameter is gathered again on purpose, to be freed in between.
+    if node.is_recomputed or any(spec and spec.gathered for spec in node.call.inputs):
+        # Like recomputed activations, a fully sharded parameter is gathered again to be freed in between.
         return node
     if node.is_reshard:
         return node.operands[0], node.output.spec.attr

@@ -4,15 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from shardwise.comm.dtypes import is_inexact
 from shardwise.graph.program import Node, Program, Value
 from shardwise.layout import normalize_axes
-from shardwise.runtime.ops.matmul import fused_op
 
 Labels = tuple[Hashable, ...]
+
+
+class View(NamedTuple):
+    """A tensor with its axes in `order`: first the rows, which are summed over, and then `features` more."""
+
+    value: Value
+    order: tuple[int, ...]
+    features: int
+
+    @property
+    def has_rows_first(self) -> bool:
+        """Whether the tensor itself ends in the features."""
+        return self.order[-self.features :] == tuple(range(len(self.order)))[-self.features :]
 
 
 @dataclass(frozen=True)
@@ -26,29 +39,27 @@ class Contraction:
     itemsize: int = 0
     """In which those reshards sum their terms."""
 
-    def arranged(self) -> list[tuple[Value, tuple[int, ...]]] | None:
-        """For x.T @ dout or dout.sum(0): the factors in that order, each with the axis order it needs."""
-        labels = self.factors[0][1]
-        summed = [label for label in labels if label not in self.result]
-        found = [
-            (value, tuple(map(axes.index, (*summed, free))))
-            for free in self.result
-            for value, axes in self.factors
-            if len(axes) == len(summed) + 1 and set(axes) == {*summed, free}
-        ]
-        return found if summed and len(found) == len(self.factors) == len(self.result) else None
+    def arranged(self) -> list[View]:
+        """The factors as x and dout of x.T @ dout, or as dout of dout.sum(0); empty if it is neither."""
+        summed = [label for label in self.factors[0][1] if label not in self.result]
+        for factors in (self.factors, self.factors[::-1]):
+            views, rest = [], self.result
+            for value, labels in factors:
+                count = len(labels) - len(summed)
+                order, rest = (*summed, *rest[:count]), rest[count:]
+                if summed and count > 0 and set(order) == set(labels) and len(order) == len(labels):
+                    views.append(View(value, tuple(map(labels.index, order)), count))
+            if len(views) == len(factors) and not rest:
+                return views
+        return []
 
 
 def _from_signature(node: Node) -> Contraction | None:
     """A product's rule already says which axes meet."""
-    operands = node.operands[:2]
-    if any(type(operand) is not Value for operand in operands):
+    if node.name not in ("matmul", "einsum") or len(node.inputs) != 2:
         return None
-    if node.call.op is fused_op and node.name != "matmul":
-        return None
-    shapes = [operand and operand.spec.shape for operand in node.operands]
-    signature = node.call.op.rule.signature(shapes, node.attrs)
-    factors = tuple(zip(operands, map(tuple, signature.inputs[:2]), strict=True))  # type: ignore[arg-type]
+    signature = node.signature()
+    factors = tuple(zip(node.inputs, (axes or () for axes in signature.inputs), strict=False))
     if any(None in labels for _, labels in factors):
         return None
     return Contraction(factors, signature.outputs[0] or ())
@@ -73,7 +84,6 @@ def _cast(found: Contraction, _: Node) -> Contraction:
     return found
 
 
-_PRODUCTS = ("matmul", "einsum", fused_op.name)
 _AFTERWARDS: dict[str, Callable[[Contraction, Node], Contraction | None]] = {
     "transpose": _transposed,
     "sum": _summed,
@@ -90,9 +100,7 @@ class Finder:
 
     def product(self, value: Value) -> Contraction | None:
         steps = self._steps_to(value)
-        if not steps or steps[0].call.op.name not in _PRODUCTS:
-            return None
-        return self._followed(_from_signature(steps[0]), steps)
+        return self._followed(_from_signature(steps[0]), steps) if steps else None
 
     def column_sum(self, value: Value) -> Contraction | None:
         steps = [step for step in self._steps_to(value) if step.name in _AFTERWARDS]
@@ -104,21 +112,23 @@ class Finder:
         start = _summed(Contraction(((summed, labels),), labels), steps[first])
         return self._followed(start, steps[first:])
 
-    def untransposed(self, value: Value, order: tuple[int, ...]) -> tuple[Value, tuple[int, ...]]:
-        """The same view, taken of what `value` is a transpose of."""
-        while (node := self.producers.get(value)) is not None and node.name == "transpose":
-            value, order = node.operands[0], tuple(_order(node)[axis] for axis in order)
-        return value, order
+    def untransposed(self, view: View) -> View:
+        """The same view, taken of what its value is a transpose of."""
+        while (node := self.producers.get(view.value)) is not None and node.name == "transpose":
+            view = View(node.operands[0], tuple(_order(node)[axis] for axis in view.order), view.features)
+        return view
 
-    def origin(self, value: Value, order: tuple[int, ...]) -> tuple[Value, int]:
-        """The tensor and axis that a view's last axis comes from, behind reshapes of the other axes."""
+    def origin(self, view: View) -> tuple[Value, tuple[int, ...]]:
+        """The tensor and axes that a view's features come from, behind reshapes of its rows."""
         while True:
-            value, order = self.untransposed(value, order)
-            node = self.producers.get(value)
-            if node is None or not (node.is_reshard or _keeps_last_axis(node, order[-1])):
-                return value, order[-1]
-            value = node.operands[0]
-            order = order if node.is_reshard else tuple(range(value.spec.ndim))
+            view = self.untransposed(view)
+            node = self.producers.get(view.value)
+            if node is not None and node.name in ("reshard", "stored_as"):
+                view = view._replace(value=node.operands[0])
+            elif node is not None and node.name == "reshape" and _reshapes_only_rows(node, view):
+                view = view._replace(value=node.operands[0], order=tuple(range(node.operands[0].spec.ndim)))
+            else:
+                return view.value, view.order[-view.features :]
 
     def _steps_to(self, value: Value) -> list[Node]:
         steps: list[Node] = []
@@ -145,8 +155,6 @@ def _order(transpose: Node) -> tuple[int, ...]:
     return tuple(reversed(range(ndim))) if axes is None else normalize_axes(axes, ndim)
 
 
-def _keeps_last_axis(node: Node, axis: int) -> bool:
-    shape = node.output.spec.shape
-    return (
-        node.name == "reshape" and axis == len(shape) - 1 and node.operands[0].spec.shape[-1:] == shape[-1:]
-    )
+def _reshapes_only_rows(reshape: Node, view: View) -> bool:
+    old, new = reshape.operands[0].spec.shape, reshape.output.spec.shape
+    return view.has_rows_first and old[-view.features :] == new[-view.features :]

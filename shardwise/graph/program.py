@@ -12,6 +12,7 @@ from typing import Any
 from shardwise.comm.plan import Transfer, plan_transfer
 from shardwise.errors import UsageError
 from shardwise.layout import DistAttr, TensorSpec
+from shardwise.rules import Signature
 from shardwise.runtime.call import Call
 from shardwise.runtime.op import OPS, Op
 from shardwise.runtime.ops.matmul import fused_op
@@ -53,6 +54,8 @@ class Node:
     attrs: dict[str, Any]
     outputs: tuple[Any, ...]
     source: str
+    is_recomputed: bool = False
+    """Whether the op runs twice on purpose, so that its result need not be kept in between."""
 
     @property
     def name(self) -> str:
@@ -76,6 +79,14 @@ class Node:
     @property
     def is_reshard(self) -> bool:
         return self.call.op.name == "reshard"
+
+    @property
+    def is_implicit(self) -> bool:
+        """Whether this reshard only brings an operand to an op."""
+        return self.call.op is _operand_reshard
+
+    def signature(self) -> Signature:
+        return self.call.op.rule.signature([spec and spec.shape for spec in self.call.inputs], self.attrs)
 
 
 @dataclass(eq=False)
@@ -128,8 +139,9 @@ class Program:
         for node in self.nodes:
             options = [f"{name}={value}" for name, value in node.attrs.items() if not node.is_reshard]
             moves = [text for _, transfer in node.call.transfers for text in _described(transfer)]
+            arguments = ", ".join(listed(node.operands) + options)
             lines.append(
-                f"{', '.join(listed(node.results))} = {node.name}({', '.join(listed(node.operands) + options)})"
+                f"{', '.join(listed(node.results))} = {node.name}({arguments})"
                 f" : {', '.join(str(value.spec) for value in node.results)}"
                 f"  # {'; '.join([node.source, *moves])}"
             )

@@ -15,6 +15,7 @@ from shardwise.graph.arrays import PlainArguments
 from shardwise.graph.program import Node, Value, expand, internal_op, local_node
 from shardwise.graph.trees import flatten, unflatten
 from shardwise.layout import TensorSpec
+from shardwise.runtime import tape
 from shardwise.runtime.call import Call
 from shardwise.runtime.mode import mode, switched
 from shardwise.runtime.tape import Slot
@@ -78,8 +79,9 @@ class Recorder:
     ) -> tuple[list[Any], list[Any]]:
         source = user_source()
         values = [self._value(o, source) if isinstance(o, DistTensor) else o for o in operands]
-        self.nodes += expand(call, values, attrs, source)
-        node = self.nodes[-1]
+        for node in expand(call, values, attrs, source):
+            node.is_recomputed = bool(tape._draw_logs)
+            self.nodes.append(node)
         return list(node.outputs if node.is_reshard else node.operands), list(node.outputs)
 
     def constant(self, array: Any, spec: TensorSpec) -> Value:

@@ -96,6 +96,8 @@ class Surroundings:
         is_inside = isinstance(holder, dict | list | tuple) and way is not None and way.key is None
         for label, key, read in self._entries(name, holder):
             is_live = is_inside or (_is_library(type(holder)) and key.startswith("_"))
+            if type(holder).__module__.startswith("shardwise.nn") and not is_live:
+                self._words.add(key)
             value = read()
             # A tensor is not kept alive just to be compared.
             kept = weakref.ref(value) if isinstance(value, DistTensor) else value
@@ -150,7 +152,7 @@ class Surroundings:
 
 @lru_cache(maxsize=1024)
 def _words_in(code: CodeType) -> tuple[Any, ...]:
-    """The variables, attributes and constant keys that code uses, and for each use whether it is in `x += y`."""
+    """The variables, attributes and constant keys that code uses, each with whether it is in `x += y`."""
     words: list[Any] = []
     steps = list(dis.get_instructions(code))
     increments = {step.positions.lineno for step in steps if step.argrepr == "+=" and step.positions}

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +15,6 @@ from shardwise.graph.recorder import Held, Recorder
 from shardwise.graph.resume import SavedTape
 from shardwise.graph.surroundings import Surroundings
 from shardwise.graph.trees import flatten, mapped
-from shardwise.layout import TensorSpec
-from shardwise.runtime.call import Call
-from shardwise.runtime.mode import switched
-from shardwise.runtime.tape import Slot
 from shardwise.runtime.tensor import DistTensor
 
 
@@ -38,9 +33,16 @@ class Trace:
     `changed`, then those of `left` and `fresh`, then what the tape has saved.
     """
 
-    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        finds_variables: bool = True,
+    ) -> None:
         roots = {"fn": fn} | {f"args[{index}]": value for index, value in enumerate(args)} | kwargs
-        self.surroundings = Surroundings({name: root for name, root in roots.items() if not flatten(root)[0]})
+        roots = {name: root for name, root in roots.items() if finds_variables and not flatten(root)[0]}
+        self.surroundings = Surroundings(roots)
         self.plain = PlainArguments()
         self._recorder = recorder = Recorder(self.plain)
         self.arguments: list[DistTensor] = list({id(t): t for t in flatten((args, kwargs))[0]}.values())
@@ -151,25 +153,3 @@ class Trace:
         for slot, gradient in self.gradients.items():
             names.update((part.value, f"{owners.get(slot, 'state')}.grad") for part in gradient.parts)
         names.update(dict.fromkeys(self.feeds, "array"))
-
-
-class _ShapesOnly:
-    def run(
-        self, call: Call, operands: tuple[Any, ...], attrs: dict[str, Any]
-    ) -> tuple[list[Any], list[Any]]:
-        return list(_values(call.ready)), list(_values(call.outputs))
-
-    def constant(self, array: Any, spec: TensorSpec) -> Value:
-        return Value(spec)
-
-    def live(self, produce: Callable[[], Any], spec: TensorSpec) -> Value:
-        return Value(spec)
-
-
-def _values(specs: Sequence[TensorSpec | None]) -> Iterator[Value | None]:
-    return (spec and Value(spec) for spec in specs)
-
-
-def shapes_only() -> AbstractContextManager[None]:
-    """Tensors and models made inside have shapes and layouts but no data, and need no MPI."""
-    return switched(tracer=_ShapesOnly())

@@ -1,0 +1,209 @@
+"""`sw.auto_shard`: search for the layouts under which a function is fastest.
+
+Axes that the rules tie together, all through the program, form a class: the batch, a layer's heads, the
+vocabulary. Splitting a whole class on a mesh dim needs no reshard inside it, so the search only chooses
+classes for each mesh dim. Every candidate is priced by tracing it, so the price is that of the real program.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from shardwise.errors import ArgumentError, LayoutError
+from shardwise.graph.axes import Axis, tied_axes
+from shardwise.graph.dry_run import DryRun, Specs
+from shardwise.graph.explanation import Explanation, format_bytes
+from shardwise.graph.plan import Plan
+from shardwise.graph.trace import Trace
+from shardwise.layout import DistAttr, ProcessMesh, TensorSpec
+from shardwise.runtime.ops.updates import split_further
+from shardwise.runtime.tensor import DistTensor
+
+# The families that touch the most bytes; more would only slow the search.
+MOST_FAMILIES = 12
+
+Family = dict[DistTensor, int]
+"""Classes that repeat from layer to layer and are split together: the axis that they take of each tensor."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a mesh dim does: split these families, and perhaps fully shard the state that they leave whole."""
+
+    families: frozenset[int] = frozenset()
+    shards_state: bool = False
+
+
+Candidate = tuple[Job, ...]
+
+
+def auto_shard(
+    fn: Callable[..., Any],
+    *args: Any,
+    mesh: ProcessMesh | None = None,
+    memory_limit: float | None = None,
+    latency: float = 5e-6,
+    bandwidth: float = 5e9,
+    flop_rate: float = 1e11,
+) -> Plan:
+    """Layouts for the arguments of `fn`, and the parameters and state it uses, that make a call fastest.
+
+    `memory_limit` is in bytes a rank, `latency` in seconds a transfer, `bandwidth` in bytes a second and
+    `flop_rate` in FLOPs a second and rank. `mesh` is by default that of the tensors.
+    """
+    limit = math.inf if memory_limit is None else memory_limit
+    for name, number in {"memory_limit": limit, "bandwidth": bandwidth, "flop_rate": flop_rate}.items():
+        if not isinstance(number, Real) or not number > 0:
+            raise ArgumentError(f"{name} must be a positive number, not {number!r}")
+    if not isinstance(latency, Real) or not latency >= 0:
+        raise ArgumentError(f"latency must be a number of seconds, not {latency!r}")
+    run = DryRun(fn, args)
+    meshes = list(dict.fromkeys(tensor.mesh for tensor in run.tensors))
+    if mesh is None and len(meshes) != 1:
+        raise LayoutError(f"the function's tensors are on {len(meshes)} meshes; choose one with mesh=")
+
+    def price(specs: Specs) -> tuple[float, float]:
+        cost = Explanation(run.trace(specs))
+        seconds = len(cost.events) * latency + cost.bytes_received / bandwidth + cost.flops / flop_rate
+        return cost.peak_bytes if cost.peak_bytes > limit else 0, seconds
+
+    search = _Search(run, meshes[0] if mesh is None else mesh, price)
+    choices = [search.specs(search.best())]
+    if meshes == [search.mesh]:
+        choices.append({tensor: tensor._spec for tensor in run.tensors})
+    (needed, _), specs = min(((price(specs), specs) for specs in choices), key=lambda pair: pair[0])
+    if needed:
+        raise LayoutError(
+            f"no layout that was found fits in {format_bytes(limit)} a rank; the smallest needs "
+            f"{format_bytes(needed)} (memory_limit={needed}). Use more ranks or a smaller batch"
+        )
+    return Plan(run, specs)
+
+
+class _Search:
+    def __init__(self, run: DryRun, mesh: ProcessMesh, price: Callable[[Specs], tuple[float, float]]) -> None:
+        self.mesh, self._price = mesh, price
+        self._prices: dict[tuple[TensorSpec, ...], tuple[float, float]] = {}
+        self.whole = {t: t._spec.with_attr(DistAttr(mesh, [-1] * t.ndim)) for t in run.tensors}
+        trace = run.trace(self.whole)
+        self.families = _families(trace)
+        self.updated = {trace.held[index].tensor for index, _, _ in trace.changed}
+        self.data = {t for t in trace.arguments if not t.requires_grad} - self.updated
+        self.idle: Candidate = (Job(),) * mesh.ndim
+        self.dims = [dim for dim in range(mesh.ndim) if mesh.shape[dim] > 1]
+
+    def best(self) -> Candidate:
+        by_size = {self.mesh.shape[dim]: dim for dim in reversed(self.dims)}
+        jobs = {size: self._good_jobs(dim) for size, dim in by_size.items()}
+
+        def with_other_jobs(start: Candidate) -> Iterator[Candidate]:
+            for dims in itertools.combinations(self.dims, min(2, len(self.dims))):
+                sizes = {self.mesh.shape[dim] for dim in dims}
+                pairs = itertools.product(*(enumerate(jobs[self.mesh.shape[dim]]) for dim in dims))
+                for pair in pairs:
+                    # Dims of one size can trade places.
+                    if len(sizes) != 1 or pair[0][0] <= pair[-1][0]:
+                        yield _changed(start, {dim: job for dim, (_, job) in zip(dims, pair, strict=True)})
+
+        best = self._descend(self.idle, with_other_jobs)
+        return self._descend(best, lambda start: self._neighbors(start, self.dims))
+
+    def _good_jobs(self, dim: int) -> list[Job]:
+        """For a dim on its own: the families that pay off together, grown from each of the best ones."""
+
+        def alone(families: Iterable[int]) -> tuple[float, float]:
+            return self.price(_changed(self.idle, {dim: Job(frozenset(families))}))
+
+        useful = [family for family in range(len(self.families)) if alone([family]) < alone([])]
+        useful.sort(key=lambda family: alone([family]))
+        groups: list[frozenset[int]] = []
+        for seed in useful:
+            if len(groups) < 3 and not any(seed in group for group in groups):
+                group = frozenset([seed])
+                for family in useful:
+                    group = min(group, group | {family}, key=alone)
+                groups.append(group)
+        is_tight = alone([])[0] > 0
+        return [
+            Job(group, flag) for group in [*groups, frozenset()] for flag in (False, True)[: 1 + is_tight]
+        ]
+
+    def _neighbors(self, start: Candidate, dims: list[int]) -> Iterator[Candidate]:
+        for dim in dims:
+            job = start[dim]
+            yield _changed(start, {dim: Job(job.families, not job.shards_state)})
+            for family in range(len(self.families)):
+                yield _changed(start, {dim: Job(job.families ^ {family}, job.shards_state)})
+
+    def _descend(self, start: Candidate, neighbors: Callable[[Candidate], Iterator[Candidate]]) -> Candidate:
+        while (best := min([start, *neighbors(start)], key=self.price)) != start:
+            start = best
+        return start
+
+    def price(self, candidate: Candidate) -> tuple[float, float]:
+        """The memory that it needs if that is too much, or else 0; then its time."""
+        specs = self.specs(candidate)
+        key = tuple(specs.values())
+        if key not in self._prices:
+            self._prices[key] = self._price(specs)
+        return self._prices[key]
+
+    def specs(self, candidate: Candidate) -> Specs:
+        return {tensor: self._spec(tensor, candidate) for tensor in self.whole}
+
+    def _spec(self, tensor: DistTensor, candidate: Candidate) -> TensorSpec:
+        mapping: list[tuple[int, ...]] = [()] * tensor.ndim
+        spare = []
+        for dim, job in enumerate(candidate):
+            axes = [
+                self.families[family][tensor] for family in job.families if tensor in self.families[family]
+            ]
+            if axes:
+                mapping[min(axes)] += (dim,)
+            elif job.shards_state and tensor.ndim and tensor not in self.data:
+                spare.append(dim)
+        attr = DistAttr.of(self.mesh, tuple(mapping))
+        if not spare:
+            return self.whole[tensor].with_attr(attr)
+        # An optimizer's state is only ever used in its parts; a parameter is gathered.
+        gathered = attr if tensor.requires_grad or tensor not in self.updated else None
+        stored = split_further(attr, tensor.shape, tuple(spare))
+        return TensorSpec(tensor.shape, stored, tensor.dtype, tensor.device, gathered)
+
+
+def _changed(candidate: Candidate, jobs: dict[int, Job]) -> Candidate:
+    return tuple(jobs.get(dim, job) for dim, job in enumerate(candidate))
+
+
+def _families(trace: Trace) -> list[Family]:
+    from scipy.cluster.hierarchy import DisjointSet
+
+    ties = DisjointSet()
+    weights: dict[Axis, int] = {}
+    for group in itertools.chain.from_iterable(map(tied_axes, trace.program.nodes)):
+        for axis in group:
+            ties.add(axis)
+            ties.merge(group[0], axis)
+            weights[axis] = axis[0].spec.nbytes
+    classes: dict[Axis, Family] = {}
+    for held in trace.held:
+        for index, length in enumerate(held.spec.shape):
+            if length > 1 and (held.value, index) in ties:
+                classes.setdefault(ties[held.value, index], {}).setdefault(held.tensor, index)
+
+    alike: dict[Any, list[tuple[Family, list[int]]]] = {}
+    for root, members in classes.items():
+        families = alike.setdefault(tuple(sorted((t.shape, axis) for t, axis in members.items())), [])
+        # In a stack of equal layers, neighboring classes share a weight, so every other one joins.
+        entry = next((entry for entry in families if entry[0].keys().isdisjoint(members)), None)
+        if entry is None:
+            families.append(entry := ({}, []))
+        entry[0].update(members)
+        entry[1].extend(weights[axis] for axis in ties.subset(root))
+    ranked = sorted(itertools.chain(*alike.values()), key=lambda entry: -sum(entry[1]))
+    return [family for family, _ in ranked[:MOST_FAMILIES]]
