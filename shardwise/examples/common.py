@@ -15,7 +15,8 @@ import shardwise as sw
 def say(text: str) -> None:
     """Print once for the whole job, above any progress bar."""
     if sw.rank() == 0:
-        tqdm.write(text)
+        encoding = sys.stdout.encoding or "utf-8"
+        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding))
         sys.stdout.flush()
 
 

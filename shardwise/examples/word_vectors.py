@@ -73,7 +73,10 @@ def show_neighbours(words: list[str], vectors: np.ndarray) -> None:
 
 def save_vectors(path: Path, words: list[str], vectors: np.ndarray) -> None:
     lines = [f"{word} {' '.join(f'{x:.6g}' for x in row)}" for word, row in zip(words, vectors, strict=True)]
-    path.write_text("\n".join([f"{len(words)} {vectors.shape[1]}", *lines, ""]), encoding="utf-8")
+    try:
+        path.write_text("\n".join([f"{len(words)} {vectors.shape[1]}", *lines, ""]), encoding="utf-8")
+    except OSError as error:
+        fail(f"cannot save to {path}: {error.strerror}")
 
 
 def parse_options() -> argparse.Namespace:
