@@ -12,7 +12,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from benchmarks import report
-from shardwise.comm.world import THREAD_VARIABLES
+from shardwise.comm.environment import THREAD_VARIABLES
 
 # A job's module and its number of ranks. JAX drives both cores from one process.
 JOBS = {

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shardwise.comm import buffers, timeline
-from shardwise.comm.devices import array_module, require_device
+from shardwise.comm.devices import array_module, require_device, require_ufunc
 from shardwise.comm.execute import run_steps
 from shardwise.comm.plan import Step, Transfer, plan_transfer, transfer_cost
 from shardwise.comm.world import rank, require_in_world
@@ -119,6 +119,8 @@ class Call:
         require_in_world(self.output.mesh)
         for spec in filter(None, self.outputs):
             require_device(spec.device, spec.dtype)
+        if isinstance(self.op.kernel, np.ufunc):
+            require_ufunc(self.output.device, self.op.kernel)
         for index, transfer in self.transfers:
             view, given = None, self.inputs[index]
             if given and transfer.source.shape != given.shape and me in given.mesh:

@@ -10,6 +10,7 @@ import numpy as np
 from shardwise.comm import buffers
 from shardwise.comm.devices import device_of, to_device
 from shardwise.comm.dtypes import as_dtype, bfloat16, is_inexact
+from shardwise.comm.strict import check_replicas
 from shardwise.comm.timeline import recordings
 from shardwise.comm.world import rank
 from shardwise.errors import ArgumentError, LayoutError, UsageError
@@ -80,22 +81,28 @@ class Function(Op):
 
         Their memory is reused if nothing else can see it.
         """
-        operands = lift(operands, self.name)
+        blocks, tracked = [], False
+        for operand in operands:
+            if isinstance(operand, DistTensor):
+                blocks.append(operand._block)
+                tracked = tracked or (mode.records_grad and operand._slot is not None)
+            elif type(operand) in SCALAR_TYPES:
+                blocks.append(operand)
+            else:
+                blocks.clear()
+                return self.consuming(spent, *lift(operands, self.name), layout=layout, **attrs)
         call = self.look_up(operands, layout, attrs)
-        tracked = mode.records_grad and any(getattr(operand, "_slot", None) for operand in operands)
-        blocks = [operand._block if isinstance(operand, DistTensor) else operand for operand in operands]
         if tracked and (self.saves is None or any(index in self.saves for index in spent)):
             spent = ()
         return self._run(call, operands, blocks, layout, attrs, tracked, spent)
 
     def look_up(self, operands: Sequence[Any], layout: DistAttr | None, attrs: dict[str, Any]) -> Call:
         """The Call for these tensors and scalars, without running it."""
-        specs = [operand._spec if isinstance(operand, DistTensor) else operand for operand in operands]
-        kinds = [spec if type(spec) is TensorSpec else type(spec) for spec in specs]
+        kinds = [operand._spec if isinstance(operand, DistTensor) else type(operand) for operand in operands]
         key = (self, layout, *kinds, *attrs.items(), *map(type, attrs.values()))
         call = _calls.get(key)
         if call is None:
-            call = self.work_out(specs, layout, attrs)
+            call = self.work_out([getattr(operand, "_spec", operand) for operand in operands], layout, attrs)
             if len(_calls) >= CACHED_CALLS:
                 for old in list(_calls)[: CACHED_CALLS // 4]:
                     del _calls[old]
@@ -125,9 +132,16 @@ class Function(Op):
         if mode.tracer is not None:
             blocks, results = mode.tracer.run(call, operands, attrs)
         else:
-            donated = [i for i in spent if blocks[i] is not None and buffers.is_exclusive(blocks, i, 1)]
+            donated = spent and [
+                i for i in spent if blocks[i] is not None and buffers.is_exclusive(blocks, i, 1)
+            ]
             results = call.run(blocks, attrs, donated)
-        outputs = tuple([spec and DistTensor(b, spec) for b, spec in zip(results, call.outputs, strict=True)])
+        if len(results) == 1:
+            outputs: tuple[Any, ...] = (DistTensor(results[0], call.output),)
+        else:
+            outputs = tuple(
+                spec and DistTensor(b, spec) for b, spec in zip(results, call.outputs, strict=True)
+            )
         if tracked:
             _record(call, operands, blocks, attrs, outputs)
         return outputs if len(outputs) > 1 else outputs[0]
@@ -193,9 +207,16 @@ def lift(operands: Sequence[Any], name: str = "this op") -> tuple[Any, ...]:
     return tuple(
         operand
         if isinstance(operand, DistTensor) or type(operand) in SCALAR_TYPES
-        else replicated(operand, model.mesh, model.device, copy=keep)
+        else _mixed_in(operand, model, keep)
         for operand in operands
     )
+
+
+def _mixed_in(array: Any, model: DistTensor, copy: bool) -> DistTensor:
+    tensor = replicated(array, model.mesh, model.device, copy)
+    if mode.tracer is None and tensor._block is not None:
+        check_replicas(tensor._block, tensor.dist_attr, "a plain array used with a DistTensor")
+    return tensor
 
 
 def as_tensor(value: Any, like: DistTensor) -> DistTensor:

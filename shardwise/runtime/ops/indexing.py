@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-import operator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from shardwise.comm.devices import device_of
 from shardwise.errors import ArgumentError, DTypeError, IndexingError, RangeError, UsageError
-from shardwise.layout import Shape, box_shape
+from shardwise.layout import Shape
 from shardwise.runtime.dispatch import as_tensor, check_writable, replicated
 from shardwise.runtime.ops import masks, selection
 from shardwise.runtime.ops.elementwise import astype
 from shardwise.runtime.ops.moves import moved
-from shardwise.runtime.ops.shapes import broadcast_to, check_broadcast, moveaxis, reshape, with_ndim
+from shardwise.runtime.ops.shapes import broadcast_to, check_broadcast, moveaxis, reshape
 from shardwise.runtime.ops.windows import Index, Piece, assemble, index_box, index_shape, sliced, span, whole
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
 
+_PLAIN = {int, type(None)}
 
-@dataclass
+
+@dataclass(frozen=True)
 class _Key:
     """A key in two stages: `basic` cuts a block out, and `arrays` then pick along some of its axes."""
 
@@ -75,7 +77,25 @@ def _range(entry: slice, length: int) -> range:
 
 
 def _parse(key: Any, shape: Shape) -> _Key:
-    entries = [_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
+    entries = key if isinstance(key, tuple) else (key,)
+    plain = []
+    for entry in entries:
+        if type(entry) is slice and {type(entry.start), type(entry.stop), type(entry.step)} <= _PLAIN:
+            plain.append((entry.start, entry.stop, entry.step))
+        elif type(entry) in _PLAIN or entry is Ellipsis:
+            plain.append(entry)
+        else:
+            return _parse_entries(list(map(_entry, entries)), shape)
+    return _parse_plain(tuple(plain), shape)
+
+
+@lru_cache(maxsize=1024)
+def _parse_plain(entries: tuple[Any, ...], shape: Shape) -> _Key:
+    """Slices are not hashable before Python 3.12, so they come as triples."""
+    return _parse_entries([slice(*entry) if type(entry) is tuple else entry for entry in entries], shape)
+
+
+def _parse_entries(entries: list[Any], shape: Shape) -> _Key:
     spare = len(shape) - sum(map(_axes_taken, entries))
     dots = sum(entry is Ellipsis for entry in entries)
     if spare < 0 or dots > 1:
@@ -135,7 +155,7 @@ def _shifted(x: DistTensor, axes: range, start: int) -> DistTensor:
 def getitem(x: DistTensor, key: Any) -> DistTensor:
     parsed = _parse(key, x.shape)
     result = x if parsed.arrays and parsed.basic == whole(x.shape) else sliced(x, index=parsed.basic)
-    if masked := parsed.lone_mask():
+    if parsed.arrays and (masked := parsed.lone_mask()):
         picked = masks.select(_shifted(result, masked[0], 0), as_tensor(masked[1], x))
         result = _shifted(picked, range(1), parsed.front)
     elif parsed.arrays:
@@ -173,25 +193,33 @@ def _as_values(value: Any, x: DistTensor) -> DistTensor:
     return replicated(array, x.mesh, x.device, copy=False)
 
 
-def _fitted(values: DistTensor, ndim: int) -> DistTensor:
+def _fitted_shape(shape: Shape, ndim: int) -> Shape:
     """With `ndim` axes, where adding or dropping leading axes of length 1 can do that."""
-    extra = values.ndim - ndim
-    if extra > 0 and values.shape[:extra] == (1,) * extra:
-        return reshape(values, values.shape[extra:])
-    return with_ndim(values, ndim)
+    extra = len(shape) - ndim
+    return shape[extra:] if extra > 0 and shape[:extra] == (1,) * extra else (1,) * -extra + shape
+
+
+def _fitted(values: DistTensor, ndim: int) -> DistTensor:
+    return reshape(values, _fitted_shape(values.shape, ndim))
 
 
 def _with_block(x: DistTensor, index: Index, values: DistTensor) -> DistTensor:
-    shape, box = index_shape(index), index_box(index)
-    values = _fitted(values, len(shape))
-    check_broadcast(values.shape, shape)
-    lengths = iter(values.shape)
-    by_entry = [1 if isinstance(entry, int) else next(lengths) for entry in index]
-    by_axis = tuple(length for length, entry in zip(by_entry, index, strict=True) if entry is not None)
+    by_axis, pieces = _placement(index, values.shape)
     if by_axis != values.shape:
         values = reshape(values, by_axis)
-    pieces = (Piece(whole(by_axis), box),)
     return assemble.consuming((0,), x, values, layout=x.dist_attr, shape=x.shape, pieces=pieces)
+
+
+@lru_cache(maxsize=1024)
+def _placement(index: Index, given: Shape) -> tuple[Shape, tuple[Piece]]:
+    """The shape that gives values one axis for each of the indexed tensor's, and where they go."""
+    shape = index_shape(index)
+    fitted = _fitted_shape(given, len(shape))
+    check_broadcast(fitted, shape)
+    lengths = iter(fitted)
+    by_entry = [1 if isinstance(entry, int) else next(lengths) for entry in index]
+    by_axis = tuple(length for length, entry in zip(by_entry, index, strict=True) if entry is not None)
+    return by_axis, (Piece(whole(by_axis), index_box(index)),)
 
 
 def _with_picks(x: DistTensor, key: _Key, values: DistTensor) -> DistTensor:

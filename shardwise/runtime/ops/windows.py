@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -180,12 +180,17 @@ def assemble(
         if not _covers(pieces, shape):
             base.fill(0)
     for source, piece in zip(sources, pieces, strict=True):
-        place = base[(*shared_regions(site.box, piece.to)[0], ...)]
+        place = base[(*_place(site.box, piece.to), ...)]
         if adds:
             place += source
         else:
             place[...] = source
     return base
+
+
+@lru_cache(maxsize=1024)
+def _place(box: Box, to: Box) -> tuple[slice, ...]:
+    return shared_regions(box, to)[0]
 
 
 def _covers(pieces: tuple[Piece, ...], shape: Shape) -> bool:
