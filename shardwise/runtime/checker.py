@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -114,7 +114,7 @@ class _Simulation:
             with np.errstate(all="ignore"):
                 results = self._run(signature, mesh, choice)
             for index, (result, expected) in enumerate(zip(results, self.expected, strict=True)):
-                if expected is not None and not _close(result, expected):
+                if expected is not None and not _close(result, expected, self.arrays.values()):
                     raise _Mismatch(f"output {index} is\n{result}\nbut on whole arrays it is\n{expected}")
         except _Mismatch as mismatch:
             jobs = [f"axis {factor!r} is split" for factor in choice.splits]
@@ -200,10 +200,11 @@ def _assembled(spec: TensorSpec, blocks: list[Any]) -> np.ndarray:
     return reduce(REDUCERS[layout.reduction or "sum"], terms)
 
 
-def _close(result: np.ndarray, expected: np.ndarray) -> bool:
+def _close(result: np.ndarray, expected: np.ndarray, inputs: Iterable[np.ndarray]) -> bool:
     if not is_inexact(expected.dtype):
         return np.array_equal(result, expected)
-    tolerance = {2: 5e-2, 4: 1e-4}.get(expected.real.itemsize, 1e-9)
+    narrowest = min(array.real.itemsize for array in (expected, *inputs) if is_inexact(array.dtype))
+    tolerance = {2: 5e-2, 4: 1e-4}.get(narrowest, 1e-9)
     result, expected = result.astype(complex), expected.astype(complex)
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0) or 1
     return np.allclose(result, expected, tolerance, tolerance * scale, equal_nan=True)

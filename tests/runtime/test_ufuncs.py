@@ -78,10 +78,8 @@ def test_promotion_is_numpys(mesh, function):
         x = sw.shard_tensor(array, mesh)
         try:
             expected = function(array, other)
-        except (TypeError, ValueError, OverflowError) as error:
-            with pytest.raises(
-                next(k for k in (TypeError, ValueError, OverflowError) if isinstance(error, k))
-            ):
+        except (TypeError, ValueError, OverflowError):
+            with pytest.raises((TypeError, ValueError, OverflowError)):
                 function(x, other)
         else:
             assert (dtype, other, function(x, other).dtype) == (dtype, other, expected.dtype)

@@ -151,7 +151,10 @@ def _arange(start: Any, step: Any, *, shape: Shape, dtype: np.dtype, device: str
     working = np.dtype(np.int8) if dtype.kind == "b" else working_dtype(dtype)
     first, second = np.array([first], working), np.array([second], working)
     index = module_for(device).arange(site.box[0].start, site.box[0].stop).astype(working)
-    return (first[0] + index * (second - first)[0]).astype(dtype, copy=False)
+    values = first[0] + index * (second - first)[0]
+    if 1 in site.box[0]:
+        values[1 - site.box[0].start] = second[0]
+    return values.astype(dtype, copy=False)
 
 
 def _bound(name: str, arguments: tuple[Any, ...], options: dict[str, Any], **defaults: Any) -> list[Any]:

@@ -77,8 +77,12 @@ _POWER_SHORTCUTS = {2: ufunc_op(np.square), 0.5: ufunc_op(np.sqrt), -1: ufunc_op
 
 @implements(np.power)
 def _power(x: Any, y: Any) -> DistTensor:
-    """The common exponents have cheaper kernels and gradients."""
-    if type(y) in (int, float) and y in _POWER_SHORTCUTS and x.dtype.kind in "fc":
+    """The operator `**`. As in NumPy, the common exponents take cheaper ufuncs."""
+    if (
+        type(y) in (int, float)
+        and y in _POWER_SHORTCUTS
+        and (x.dtype.kind in "fc" or (type(y), y) == (int, 2))
+    ):
         return _POWER_SHORTCUTS[y](x)
     return ufunc_op(np.power)(x, y)
 

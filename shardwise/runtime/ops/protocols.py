@@ -26,7 +26,7 @@ def call_ufunc(ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **op
     elementwise = method == "__call__" and ufunc.signature is None
     if elementwise and not options:
         if out is None:
-            return (HANDLERS.get(ufunc) or ufunc_op(ufunc))(*inputs)
+            return ufunc_op(ufunc)(*inputs)
         if len(out) == 1 and isinstance(out[0], DistTensor):
             return update(ufunc, inputs, out[0])
 
