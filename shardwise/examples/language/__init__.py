@@ -3,16 +3,16 @@
 from shardwise.examples.language.decoder import Block, Config, Decoder
 from shardwise.examples.language.generation import generate
 from shardwise.examples.language.layouts import spread
-from shardwise.examples.language.pretrained import load_pretrained, load_tokenizer
+from shardwise.examples.language.pretrained import Tokenizer, load_pretrained
 from shardwise.examples.language.training import resume, save_run, train_step
 
 __all__ = [
     "Block",
     "Config",
     "Decoder",
+    "Tokenizer",
     "generate",
     "load_pretrained",
-    "load_tokenizer",
     "resume",
     "save_run",
     "spread",

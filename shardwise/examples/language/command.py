@@ -14,7 +14,7 @@ import shardwise as sw
 from shardwise.examples.common import add_device_option, fail, positive, read_text, say
 from shardwise.examples.language.decoder import Decoder
 from shardwise.examples.language.generation import generate
-from shardwise.examples.language.pretrained import load_pretrained, load_tokenizer
+from shardwise.examples.language.pretrained import Tokenizer, load_pretrained
 from shardwise.examples.language.training import resume, save_run, train_step
 
 
@@ -77,29 +77,29 @@ def build(family: type[Decoder], options: argparse.Namespace) -> Decoder:
 
 
 def write(family: type[Decoder], options: argparse.Namespace) -> None:
-    from tokenizers.decoders import DecodeStream
-
-    tokenizer, prompt = load_tokenizer(options.model), options.prompt
+    tokenizer, prompt = Tokenizer(options.model), options.prompt
     if options.chat:
-        if tokenizer.token_to_id("<|im_start|>") is None:
+        if len(tokenizer.encode("<|im_start|>")) > len(tokenizer.encode("")) + 1:
             fail(f"{options.model} was not tuned on ChatML; leave --chat out")
         prompt = f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"
     model = build(family, options)
     if options.checkpoint:
         resume(options.checkpoint, model)
-    ids, stream = tokenizer.encode(prompt).ids, DecodeStream(skip_special_tokens=False)
-    # The stream sees the prompt too, because a token's spelling can depend on those before it.
-    pending = "".join(stream.step(tokenizer, token) or "" for token in ids) * (not options.chat)
+    ids = tokenizer.encode(prompt)
+    shown = len(tokenizer.decode(ids)) if options.chat else 0
     for token in generate(model, ids, options.tokens, temperature=options.temperature, seed=options.seed):
+        ids.append(token)
+        # A token can end in the middle of a character, which then waits for the next.
+        text = tokenizer.decode(ids).rstrip("\N{REPLACEMENT CHARACTER}")
         if sw.rank() == 0:
-            print(pending + (stream.step(tokenizer, token) or ""), end="", flush=True)
-        pending = ""
-    say(pending)
+            print(text[shown:], end="", flush=True)
+        shown = max(shown, len(text))
+    say(tokenizer.decode(ids)[shown:])
 
 
 def finetune(family: type[Decoder], options: argparse.Namespace) -> None:
     text, path = read_text(options.text_file), options.checkpoint
-    ids = np.array(load_tokenizer(options.model).encode(text).ids)
+    ids = np.array(Tokenizer(options.model).encode(text))
     if len(ids) <= options.length:
         fail(f"the text has {len(ids)} tokens, too few for --length {options.length}; give a smaller one")
     model = build(family, options)

@@ -31,14 +31,25 @@ def model_folder(name: str | Path) -> Path:
         raise MissingFileError(f"{name} is not a folder, and the hub did not give it: {error}") from None
 
 
-def load_tokenizer(name: str | Path) -> Any:
-    from tokenizers import Tokenizer
+class Tokenizer:
+    """A published model's tokenizer, under either API of the `tokenizers` library: 1.0 changed it."""
 
-    path = model_folder(name) / "tokenizer.json"
-    try:
-        return Tokenizer.from_file(str(path))
-    except Exception as error:  # The library raises no narrower class.
-        raise FormatError(f"cannot read the tokenizer {path}: {error}") from None
+    def __init__(self, name: str | Path) -> None:
+        import tokenizers
+
+        path = model_folder(name) / "tokenizer.json"
+        try:
+            loaded: Any = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # Before 1.0, the library raises no narrower class.
+            raise FormatError(f"cannot read the tokenizer {path}: {error}") from None
+        self._codec = loaded.compile() if hasattr(loaded, "compile") else loaded
+        self._decode = loaded.decode if self._codec is loaded else self._codec.decode_tokens
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._codec.encode(text).ids)
+
+    def decode(self, ids: list[int]) -> str:
+        return self._decode(ids, skip_special_tokens=True)
 
 
 def load_pretrained(
