@@ -43,13 +43,12 @@ class Tokenizer:
         except Exception as error:  # Before 1.0, the library raises no narrower class.
             raise FormatError(f"cannot read the tokenizer {path}: {error}") from None
         self._codec = loaded.compile() if hasattr(loaded, "compile") else loaded
-        self._decode = loaded.decode if self._codec is loaded else self._codec.decode_tokens
 
     def encode(self, text: str) -> list[int]:
         return list(self._codec.encode(text).ids)
 
     def decode(self, ids: list[int]) -> str:
-        return self._decode(ids, skip_special_tokens=True)
+        return self._codec.decode(ids, skip_special_tokens=True)
 
 
 def load_pretrained(
