@@ -91,3 +91,8 @@ def remembering(log: list[Any]) -> Iterator[None]:
         yield
     finally:
         _draw_logs.pop()
+
+
+def is_remembering() -> bool:
+    """Whether a function under `recompute` is running."""
+    return bool(_draw_logs)

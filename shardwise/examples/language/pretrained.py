@@ -23,8 +23,10 @@ _FILES = ["config.json", "tokenizer.json", "model*.safetensors", "model.safetens
 def model_folder(name: str | Path) -> Path:
     if Path(name).is_dir():
         return Path(name)
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, utils
 
+    if sw.rank():
+        utils.disable_progress_bars()
     try:
         return Path(snapshot_download(str(name), allow_patterns=_FILES))
     except (OSError, ValueError) as error:

@@ -11,10 +11,7 @@ from shardwise.comm import buffers
 from shardwise.comm.dtypes import bfloat16
 from shardwise.runtime.kernels.cpu.jit import compiled
 from shardwise.runtime.kernels.cpu.lanes import WIDTH, doubles, load, store, sum_of
-
-
-def _flat(*arrays: np.ndarray) -> list[np.ndarray]:
-    return [array.reshape(-1) for array in arrays]
+from shardwise.runtime.kernels.cpu.operands import flat
 
 
 @compiled
@@ -39,8 +36,8 @@ def sgd(param: np.ndarray, grad: np.ndarray, numbers: np.ndarray, velocity: np.n
     if param.dtype.char not in "fd":
         return NotImplemented
     if velocity is None:
-        return _descend(*_flat(param, grad), numbers)
-    return _descend_with_momentum(*_flat(param, grad, velocity), numbers)
+        return _descend(*map(flat, (param, grad)), numbers)
+    return _descend_with_momentum(*map(flat, (param, grad, velocity)), numbers)
 
 
 @compiled
@@ -60,7 +57,7 @@ def adamw(
 ) -> Any:
     if param.dtype.char not in "fd":
         return NotImplemented
-    return _adamw(*_flat(param, grad, mean, square), numbers)
+    return _adamw(*map(flat, (param, grad, mean, square)), numbers)
 
 
 @compiled
@@ -87,9 +84,9 @@ def update(
 ) -> Any:
     if param.dtype != bfloat16:
         return NotImplemented
-    _join(*_flat(remainder, param))
+    _join(*map(flat, (remainder, param)))
     rule(remainder, buffers.contiguous(grad, numbers.dtype), numbers, *state)
-    return _split(*_flat(remainder, param))
+    return _split(*map(flat, (remainder, param)))
 
 
 @compiled
@@ -102,6 +99,6 @@ def _sum_of_squares(x: Any) -> float:
 
 
 def sum_of_squares(x: np.ndarray) -> Any:
-    if x.dtype.char not in "fd" or not x.flags.c_contiguous:
+    if x.dtype.char not in "fd":
         return NotImplemented
-    return np.asarray(_sum_of_squares(x.reshape(-1)))
+    return np.asarray(_sum_of_squares(flat(x)))
