@@ -27,17 +27,15 @@ from shardwise.runtime.tensor import DistTensor
 __all__ = ["Generator", "default_rng"]
 
 
-def _distribution(convert: Callable[..., Array]) -> Function:
+def _random_op(distribution: Callable[..., Array]) -> Function:
     def kernel(key: Array, *parameters: Any, shape: Shape, dtype: np.dtype, device: str, site: Site) -> Array:
-        return kernels.draw(
-            lambda words: convert(words, key, *parameters, dtype), key, shape, site.box, dtype
-        )
+        return kernels.draw(distribution, key, parameters, shape, site.box, dtype)
 
-    return Function(f"random_{convert.__name__}", creation_signature, kernel, dtype=stated_dtype)
+    return Function(f"random_{distribution.__name__}", creation_signature, kernel, dtype=stated_dtype)
 
 
-_normal, _uniform = _distribution(kernels.normal), _distribution(kernels.uniform)
-_integers, _bernoulli = _distribution(kernels.integers), _distribution(kernels.bernoulli)
+_normal, _uniform = _random_op(kernels.normal), _random_op(kernels.uniform)
+_integers, _bernoulli = _random_op(kernels.integers), _random_op(kernels.bernoulli)
 
 
 class Generator:
@@ -157,9 +155,9 @@ def next_key(rng: Generator, mesh: ProcessMesh, device: str) -> DistTensor:
 
 def bernoulli_like(rng: Generator, like: DistTensor, p: float) -> DistTensor:
     """Bools with the shape and shards of `like`, each true with probability `p`."""
-    key = next_key(rng, like.mesh, like.device)
+    key, threshold = next_key(rng, like.mesh, like.device), np.uint64(int(float(p) * 2**63))
     return create(
-        _bernoulli, (key, float(p)), like.shape, like.mesh, like.dist_attr.reduced(), bool, like.device
+        _bernoulli, (key, threshold), like.shape, like.mesh, like.dist_attr.reduced(), bool, like.device
     )
 
 

@@ -26,15 +26,16 @@ def test_the_target_keeps_its_layout_and_dtype():
 
 
 def test_memory_is_reused_unless_another_tensor_shares_it(mesh):
-    x = sw.shard_tensor(A, mesh, [Shard(0)])
+    a, b = sample((5000, 3)), sample((5000, 3), seed=1)
+    x = sw.shard_tensor(a, mesh, [Shard(0)])
     where = address(x)
-    x += B
+    x += b
     x *= 2
     np.negative(x, out=x)
     assert address(x) == where
     twin, view = x.copy(), x.local
     x += 1
-    assert_same(twin, -2 * (A + B))
+    assert_same(twin, -2 * (a + b))
     assert np.array_equal(view, twin.local)
 
 

@@ -95,3 +95,10 @@ def test_a_refused_call_draws_nothing(mesh, call, error):
     with pytest.raises(error) as caught:
         call(rng, mesh)
     assert isinstance(caught.value, sw.ShardwiseError) and rng.state["draws"] == 0
+
+
+def test_the_fused_mask_has_the_bits_of_the_plain_one(mesh):
+    large, small = (
+        bernoulli_like(sw.random.default_rng(1), sw.zeros(n, mesh), 0.3).numpy() for n in (50_000, 4_000)
+    )
+    assert np.array_equal(large[:4_000], small) and abs(large.mean() - 0.3) < 0.01

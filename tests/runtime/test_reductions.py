@@ -66,8 +66,8 @@ def test_gradients_where_differences_cannot_tell(mesh, function, values, expecte
     assert_same(x.grad, expected)
 
 
-def test_comparisons_answer_outside_the_mesh_too():
-    x = sw.shard_tensor([1.0, np.nan], sw.ProcessMesh([1, 2]), [Shard(0)])
+def test_comparisons_give_python_bools(mesh):
+    x = sw.shard_tensor([1.0, np.nan], mesh, [Shard(0)])
     assert np.array_equal(x, x) is False and np.array_equal(x, [1, np.nan], equal_nan=True) is True
     assert np.array_equal(x, [1.0]) is False and np.allclose(x, x + 1e-9, equal_nan=True) is True
 

@@ -148,7 +148,7 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
 
 @implements(np.allclose)
 def _allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> bool:
-    return _agreed(isclose(a, b, rtol, atol, equal_nan))
+    return bool(isclose(a, b, rtol, atol, equal_nan).all())
 
 
 @implements(np.array_equal)
@@ -159,8 +159,4 @@ def _array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> bool:
     same = x == y
     if equal_nan and is_inexact(np.result_type(x, y)):
         same = same | (np.isnan(x) & np.isnan(y))
-    return _agreed(same)
-
-
-def _agreed(flags: DistTensor) -> bool:
-    return bool(flags.all().numpy(everywhere=True))
+    return bool(same.all())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -120,21 +121,26 @@ def ones(
 
 
 @implements(np.full_like)
-def _full_like(a: DistTensor, fill_value: Any, dtype: Any = None, order: str = "K", shape: Any = None) -> Any:
+def _full_like(
+    a: DistTensor, fill_value: Any, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None
+) -> DistTensor:
     shape = a.shape if shape is None else as_shape(shape)
     layout = a.dist_attr.reduced() if len(shape) == a.ndim else None
     dtype = a.dtype if dtype is None else dtype
     return full(shape, fill_value, a.mesh, layout, dtype=dtype, device=a.device)
 
 
-@implements(np.zeros_like, np.empty_like)
-def _zeros_like(a: DistTensor, dtype: Any = None, order: str = "K", *, shape: Any = None) -> DistTensor:
-    return _full_like(a, 0, dtype, shape=shape)
+def _filling_with(value: int) -> Callable[..., DistTensor]:
+    def handler(
+        a: DistTensor, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None
+    ) -> DistTensor:
+        return _full_like(a, value, dtype, shape=shape)
+
+    return handler
 
 
-@implements(np.ones_like)
-def _ones_like(a: DistTensor, dtype: Any = None, order: str = "K", *, shape: Any = None) -> DistTensor:
-    return _full_like(a, 1, dtype, shape=shape)
+implements(np.zeros_like, np.empty_like)(_filling_with(0))
+implements(np.ones_like)(_filling_with(1))
 
 
 def zeros_for(like: TensorSpec | DistTensor, dtype: Any = None) -> DistTensor:

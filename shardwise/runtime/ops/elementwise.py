@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.comm import buffers
 from shardwise.comm.devices import Array
 from shardwise.comm.dtypes import as_dtype, is_float
 from shardwise.errors import ArgumentError, DTypeError, ShapeError
@@ -16,6 +15,7 @@ from shardwise.layout import Shape
 from shardwise.rules import Signature
 from shardwise.rules.rule import RULES
 from shardwise.runtime.dispatch import Function, define_op
+from shardwise.runtime.kernels import casts
 from shardwise.runtime.kernels.sums import sum_arrays
 from shardwise.runtime.ops.creation import stated_dtype
 from shardwise.runtime.ops.ufunc_gradients import gradient_of
@@ -97,7 +97,7 @@ def add_into(total: DistTensor, term: DistTensor) -> DistTensor:
     gradient=lambda g, *_, dtype: (g,),
 )  # fmt: skip
 def _astype(x: Array, *, dtype: np.dtype) -> Array:
-    return buffers.copy(x, dtype)
+    return casts.convert(x, dtype)
 
 
 @implements(np.astype)

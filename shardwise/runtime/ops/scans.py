@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,16 @@ def _total(x: Array, reduction: str, axis: int, dtype: np.dtype) -> Array:
     return getattr(x, reduction)(axis=axis, keepdims=True, **options).astype(dtype, copy=False)
 
 
+def _by_doubling(ufunc: np.ufunc, x: Array, *, axis: int, dtype: np.dtype, out: Array) -> Array:
+    """`ufunc.accumulate`, which CuPy has only for sums and products."""
+    out[...] = x
+    along, reach = out.swapaxes(0, axis), 1
+    while reach < len(along):
+        along[reach:] = ufunc(along[:-reach], along[reach:])
+        reach *= 2
+    return out
+
+
 def _totals_signature(x: Shape, *, axis: int, parts: int, **_: Any) -> Signature:
     return Signature.along([x], (), (*x[:axis], parts, *x[axis + 1 :]))
 
@@ -54,7 +65,8 @@ def _scan_op(name: str, reduction: str, gradient: Callable[..., Any] | None, sav
         xp, result = array_module(x), buffers.empty_like(x, dtype=dtype)
         if not x.size:
             return result
-        run = getattr(xp, name, None) or REDUCERS[reduction].accumulate
+        ufunc = REDUCERS[reduction]
+        run = ufunc.accumulate if xp is np else getattr(xp, name, partial(_by_doubling, ufunc))
         if reverse:
             result[...] = xp.flip(run(xp.flip(x, axis), axis=axis, dtype=dtype), axis)
         else:
@@ -64,7 +76,7 @@ def _scan_op(name: str, reduction: str, gradient: Callable[..., Any] | None, sav
             mine = layout.mesh.index(site.rank, layout.dims_mapping[axis])
             earlier = totals[(slice(None),) * axis + (slice(mine + 1, None) if reverse else slice(mine),)]
             if earlier.size:
-                REDUCERS[reduction](result, _total(earlier, reduction, axis, dtype), out=result)
+                ufunc(result, _total(earlier, reduction, axis, dtype), out=result)
         return result
 
     return Function(name, signature, kernel, dtype=stated_dtype, gradient=gradient, saves=saves)

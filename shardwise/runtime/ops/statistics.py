@@ -82,6 +82,8 @@ def _squared_norm(x: Array, *, axis: tuple[int, ...], keepdims: bool, site: Site
     xp, x = array_module(x), x.astype(working_dtype(x.dtype), copy=False)
     if xp is np and len(axis) == x.ndim:
         flat = x.reshape(-1)
+        if flat.size <= _DOT_LENGTH:
+            return np.vdot(flat, flat).real.reshape(site.shape)
         runs = (flat[at : at + _DOT_LENGTH] for at in range(0, flat.size, _DOT_LENGTH))
         return np.sum([np.vdot(run, run).real for run in runs], dtype=x.real.dtype).reshape(site.shape)
     squares = xp.square(x.real) + xp.square(x.imag) if x.dtype.kind == "c" else xp.square(x)
