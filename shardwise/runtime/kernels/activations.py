@@ -9,7 +9,7 @@ import numpy as np
 from shardwise.comm import buffers
 from shardwise.comm.devices import Array, array_module
 from shardwise.comm.dtypes import working_dtype
-from shardwise.runtime.kernels.tuning import tunable
+from shardwise.runtime.kernels.tuning import tunable_in_float32
 
 # The tanh form of GELU is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x**3).
 GELU_LINEAR = math.sqrt(8 / math.pi)
@@ -37,14 +37,14 @@ def _gelu_logit(x: Array) -> Array:
         return x * (GELU_LINEAR + GELU_CUBIC * x * x)
 
 
-@tunable
+@tunable_in_float32
 def gelu(x: Array, *, approximate: bool) -> Array:
     wide = widened(x)
     gate = _logistic(_gelu_logit(wide)) if approximate else _normal_cdf(wide)
     return (wide * gate).astype(x.dtype, copy=False)
 
 
-@tunable
+@tunable_in_float32
 def gelu_gradient(x: Array, g: Array, *, approximate: bool) -> Array:
     wide = widened(x)
     with np.errstate(over="ignore"):
@@ -60,24 +60,24 @@ def gelu_gradient(x: Array, g: Array, *, approximate: bool) -> Array:
     return (widened(g) * (gate + slope)).astype(x.dtype, copy=False)
 
 
-@tunable
+@tunable_in_float32
 def sigmoid(x: Array) -> Array:
     return _logistic(widened(x)).astype(x.dtype, copy=False)
 
 
-@tunable
+@tunable_in_float32
 def sigmoid_gradient(x: Array, g: Array) -> Array:
     wide = widened(x)
     return (widened(g) * _logistic(wide) * _logistic(-wide)).astype(x.dtype, copy=False)
 
 
-@tunable
+@tunable_in_float32
 def silu(x: Array) -> Array:
     wide = widened(x)
     return (wide * _logistic(wide)).astype(x.dtype, copy=False)
 
 
-@tunable
+@tunable_in_float32
 def silu_gradient(x: Array, g: Array) -> Array:
     wide = widened(x)
     return (widened(g) * _logistic(wide) * (1 + wide * _logistic(-wide))).astype(x.dtype, copy=False)
@@ -87,12 +87,12 @@ def relu(x: Array) -> Array:
     return np.maximum(x, x.dtype.type(0), out=buffers.empty_like(x))
 
 
-@tunable
+@tunable_in_float32
 def relu_gradient(out: Array, g: Array) -> Array:
     return np.where(out > 0, g, g.dtype.type(0)).astype(out.dtype, copy=False)
 
 
-@tunable
+@tunable_in_float32
 def drop(x: Array, keep: Array, scale: float) -> Array:
     return np.where(keep, widened(x) * scale, 0).astype(x.dtype, copy=False)
 
@@ -102,7 +102,7 @@ def _below_peak(x: Array, axis: int) -> Array:
     return wide - wide.max(axis=axis, keepdims=True) if x.size else wide.copy()
 
 
-@tunable
+@tunable_in_float32
 def softmax(x: Array, *, axis: int) -> Array:
     exps = _below_peak(x, axis)
     np.exp(exps, out=exps)
@@ -110,13 +110,13 @@ def softmax(x: Array, *, axis: int) -> Array:
     return exps.astype(x.dtype, copy=False)
 
 
-@tunable
+@tunable_in_float32
 def softmax_gradient(out: Array, g: Array, *, axis: int) -> Array:
     wide, g = widened(out), widened(g)
     return (wide * (g - (wide * g).sum(axis=axis, keepdims=True))).astype(out.dtype, copy=False)
 
 
-@tunable
+@tunable_in_float32
 def log_softmax(x: Array, *, axis: int) -> Array:
     shifted = _below_peak(x, axis)
     if x.size:
@@ -124,7 +124,7 @@ def log_softmax(x: Array, *, axis: int) -> Array:
     return shifted.astype(x.dtype, copy=False)
 
 
-@tunable
+@tunable_in_float32
 def log_softmax_gradient(out: Array, g: Array, *, axis: int) -> Array:
     g = widened(g)
     return (g - np.exp(widened(out)) * g.sum(axis=axis, keepdims=True)).astype(out.dtype, copy=False)

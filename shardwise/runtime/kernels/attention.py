@@ -19,7 +19,7 @@ from shardwise.runtime.kernels.tuning import tunable
 
 
 def _score_count(q: Array, k: Array, *_: Any) -> int:
-    return math.prod(q.shape[:3]) * k.shape[2]
+    return math.prod(q.shape[:3]) * k.shape[2] * (q.itemsize <= 4)
 
 
 def _grouped(x: Array, k: Array) -> Array:

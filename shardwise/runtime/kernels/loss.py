@@ -12,10 +12,10 @@ from shardwise.comm.devices import Array, array_module
 from shardwise.comm.dtypes import working_dtype
 from shardwise.runtime.kernels.products import as_rows
 from shardwise.runtime.kernels.rows import held_rows
-from shardwise.runtime.kernels.tuning import tunable
+from shardwise.runtime.kernels.tuning import tunable_in_float32
 
 
-@tunable
+@tunable_in_float32
 def row_maxima(logits: Array) -> Array:
     if logits.shape[-1]:
         return logits.max(axis=-1)
@@ -37,12 +37,12 @@ def with_label_terms(sums: Array, logits: Array, labels: Array, peak: Array, fir
     return terms.reshape(*labels.shape, 2)
 
 
-@tunable
+@tunable_in_float32
 def row_terms(logits: Array, labels: Array, peak: Array, *, first: int) -> Array:
     return with_label_terms(_exponentials(logits, peak).sum(axis=-1), logits, labels, peak, first)
 
 
-@tunable
+@tunable_in_float32
 def logits_gradient(logits: Array, labels: Array, peak: Array, g: Array, *, first: int) -> Array:
     """From the gradient of the terms. An ignored row's is zero, whatever its logits hold."""
     result, g = as_rows(_exponentials(logits, peak)), as_rows(g)

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardwise.comm.devices import Array
 from shardwise.comm.dtypes import working_dtype
-from shardwise.runtime.kernels.tuning import tunable
+from shardwise.runtime.kernels.tuning import tunable_in_float32
 
 
 def _matrix(x: Array, axis: int, dtype: np.dtype) -> Array:
@@ -20,7 +20,7 @@ def _row_means(matrix: Array) -> Array:
     return matrix.sum(axis=1, keepdims=True) / max(matrix.shape[1], 1)
 
 
-@tunable
+@tunable_in_float32
 def normalize(
     x: Array, weight: Array, bias: Array, *, axis: int, eps: float, centered: bool, dtype: np.dtype
 ) -> tuple[Array, Array | None, Array]:
@@ -39,7 +39,7 @@ def normalize(
     return rows.reshape(x.shape).astype(dtype, copy=False), mean, rstd.reshape(x.shape[:axis])
 
 
-@tunable
+@tunable_in_float32
 def normalize_gradient(
     x: Array, g: Array, weight: Array, mean: Array, rstd: Array, *, axis: int
 ) -> tuple[Array, Array, Array]:

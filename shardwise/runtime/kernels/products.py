@@ -24,10 +24,17 @@ def matmul(x: Array, y: Array, *, trans_x: bool = False, trans_y: bool = False) 
         y = y.swapaxes(-1, -2)
     if x.size < _SMALL and y.size < _SMALL and x.dtype.itemsize > 2:
         return x @ y
+    if x.size == x.shape[-1] and y.ndim == 2 and _is_ready(x, y):
+        # One row, as in generating a token: the product is brief, and its result too small to be pooled.
+        return x @ y
     dtype = np.result_type(x.dtype, y.dtype)
     if x.ndim > 2 and y.ndim <= 2:
         return product(as_rows(x), y, dtype=dtype).reshape(x.shape[:-1] + y.shape[1:])
     return product(x, y, dtype=dtype)
+
+
+def _is_ready(x: Array, y: Array) -> bool:
+    return type(x) is np.ndarray and x.dtype == y.dtype and x.itemsize > 2 and x.flags.forc and y.flags.forc
 
 
 def as_rows(x: Array) -> Array:
@@ -42,7 +49,9 @@ def product(x: Array, y: Array, *, dtype: np.dtype) -> Array:
     x, y = for_blas(x, working), for_blas(y, working)
     if x.ndim == 1 or y.ndim == 1:
         return array_module(x).asarray(x @ y).astype(dtype, copy=False)
-    batch = np.broadcast_shapes(x.shape[:-2], y.shape[:-2]) if x.ndim + y.ndim > 4 else ()
+    batch = x.shape[:-2]
+    if batch != y.shape[:-2]:
+        batch = np.broadcast_shapes(batch, y.shape[:-2])
     result = np.matmul(x, y, out=buffers.empty_like(x, (*batch, x.shape[-2], y.shape[-1])))
     return dense(result, dtype)
 

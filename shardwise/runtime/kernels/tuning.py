@@ -48,6 +48,11 @@ def tunable(plain: Any = None, /, *, work: Callable[..., int] | None = None) -> 
     return kernel
 
 
+def tunable_in_float32(plain: F) -> F:
+    """For a kernel whose CPU twin has nothing to offer wider dtypes, which thus never load the compiler."""
+    return tunable(work=lambda first, *_: first.size * (first.itemsize <= 4))(plain)
+
+
 @functools.cache
 def _twin(plain: Callable[..., Any], device: str) -> Callable[..., Any] | None:
     package, _, family = plain.__module__.rpartition(".")

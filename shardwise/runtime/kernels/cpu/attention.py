@@ -31,7 +31,7 @@ from shardwise.runtime.kernels.products import for_blas
 
 _SINGLE = np.dtype(np.float32)
 _LOWEST = float(np.finfo(np.float32).min)
-_TILE_SCORES = 2**15
+_TILE_SCORES = 2**16
 _TILE_QUERIES = 64, 256
 
 
