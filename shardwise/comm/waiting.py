@@ -25,36 +25,28 @@ _EAGER_BYTES_PER_SECOND = 10e6
 _FIRST_CHECK_SECONDS = 0.3
 _CHECK_EVERY_SECONDS = 0.05
 
-waited_seconds = 0.0
-"""The time this rank has spent in waits that did not end within microseconds."""
-
 
 def wait(world: World, requests: list[Any], peers: list[int], step: Step, tag: int = 0) -> None:
     """Finish `requests`. The first `len(peers)` of them are receives from those ranks, with `tag`."""
-    global waited_seconds
     done = world.mpi.Request.Testall
-    for _ in _SPINS:
-        if done(requests):
-            return
-    started = time.perf_counter()
     try:
-        _wait_longer(world, requests, peers, step, tag, started)
+        for _ in _SPINS:
+            if done(requests):
+                return
+        _wait_longer(world, requests, peers, step, tag)
     except BaseException as error:
         world.watch.abandoned += requests
         # The peers may or may not finish this exchange, so a later one could take its messages.
         world.watch.broken = f"{type(error).__name__}: {error}"
         raise
-    finally:
-        waited_seconds += time.perf_counter() - started
 
 
-def _wait_longer(
-    world: World, requests: list[Any], peers: list[int], step: Step, tag: int, started: float
-) -> None:
+def _wait_longer(world: World, requests: list[Any], peers: list[int], step: Step, tag: int) -> None:
     done, clock = world.mpi.Request.Testall, time.perf_counter
     eager = _EAGER_SECONDS_ON_SHARED_CORES if world.shares_cores else _EAGER_SECONDS
     next_check = _FIRST_CHECK_SECONDS
     long_wait = None
+    started = clock()
     while not done(requests):
         waited = clock() - started
         if (
