@@ -11,7 +11,7 @@ import shardwise as sw
 from shardwise.comm.dtypes import working_dtype
 from shardwise.runtime.kernels import optimizer
 from shardwise.runtime.kernels.cuda import launch, norms, rows
-from tests.support import sample
+from tests.support import assert_same, sample
 
 # One element; a width that forbids wide loads; wide loads, in several warps and more than one round.
 SHAPES = [(1, 1), (2, 3, 71), (3, 1100)]
@@ -27,12 +27,15 @@ def few_blocks(monkeypatch):
 
 @pytest.fixture
 def compare(cupy):
+    def moved(x):
+        return tuple(map(moved, x)) if type(x) is tuple else cupy.asarray(x) if type(x) is np.ndarray else x
+
     def compare(path, *arguments, changes=(), **options):
         family, name = path.split(".")
         plain = getattr(importlib.import_module(f"shardwise.runtime.kernels.{family}"), name).__wrapped__
         twin = getattr(importlib.import_module(f"shardwise.runtime.kernels.cuda.{family}"), name)
         on_host = [x.copy() if isinstance(x, np.ndarray) else x for x in arguments]
-        on_device = [cupy.asarray(x) if isinstance(x, np.ndarray) else x for x in arguments]
+        on_device = [moved(x) for x in arguments]
         with np.errstate(all="ignore"):
             expected = plain(*on_host, **options)
         actual = twin(*on_device, **options)
@@ -54,8 +57,8 @@ def assert_close(actual, expected):
         assert actual is None
         return
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    tolerance = TOLERANCES[expected.dtype.name]
-    np.testing.assert_allclose(actual.get().astype(float), expected.astype(float), tolerance, tolerance)
+    tolerance = TOLERANCES.get(expected.real.dtype.name, 0)
+    np.testing.assert_allclose(actual.get().astype(complex), expected.astype(complex), tolerance, tolerance)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +76,42 @@ def test_relu_gradient(compare, dtype):
     compare("activations.relu_gradient", sample(71, dtype), sample(71, dtype, seed=1))
 
 
-def test_bfloat16_rounds_as_ml_dtypes_does(cupy, dtype):
+def test_dropout(compare, dtype):
+    compare("activations.drop", sample((3, 1100), dtype), sample((3, 1100), bool), 1.25)
+
+
+@pytest.mark.parametrize("threshold", [0, 2**61, 2**63])
+def test_the_dropout_mask(compare, threshold):
+    steps, bases, key = (np.random.default_rng(n).integers(0, 2**64, n, np.uint64) for n in (700, 3, 2))
+    compare("random.bernoulli", steps, bases, key, np.uint64(threshold), np.dtype(bool))
+
+
+@pytest.mark.parametrize("kind", ["?", "i1", "u2", "i8", "f2", "f8", "c8"])
+@pytest.mark.parametrize("adds", [False, True])
+def test_repeated_indices_act_in_numpys_order(compare, kind, adds):
+    places = tuple(np.random.default_rng(1).integers(0, 3, (2, 20)))
+    target, values = sample((3, 4, 2), kind), sample((20, 2), kind, seed=1)
+    if target.dtype.kind == "i":
+        values -= 100
+    compare("picking.scatter", target, places, values, changes=(0,), adds=adds)
+
+
+@pytest.mark.parametrize("version", ["13.6.0", "14.0.0"])
+def test_ufuncs_keep_numpys_dtypes(pretend, mesh, version):
+    pretend(version=version)
+    for kind, function in [
+        ("f2", lambda x: x * 1e5),
+        ("f4", lambda x: x + np.float64(1e-10)),
+        ("u1", lambda x: x + np.int64(255)),
+        ("u1", lambda x: divmod(x, np.int16(7))[1]),
+        ("u1", lambda x: (x > -1) + True),
+    ]:
+        x = np.arange(1, 4, dtype=kind)
+        with np.errstate(over="ignore"):
+            assert_same(function(sw.shard_tensor(x, mesh, device="cuda")), function(x), 1e-14)
+
+
+def test_narrowing_rounds_to_nearest_even(cupy, dtype):
     """Every 16-bit value, times a float32 gradient of 1 + 2**-8, which makes ties."""
     if dtype.itemsize > 2:
         pytest.skip("wider floats are not converted")
@@ -248,12 +286,13 @@ INSTANCES = {
             f"activate_gradient<N, {name}, T, T>"
             for name in ("Gelu", "ApproximateGelu", "Silu", "Sigmoid", "Relu")
         ),
-        *("softmax<N, T>", "softmax_gradient<N, T, Wide<T>>"),
+        *("drop<N, T>", "softmax<N, T>", "softmax_gradient<N, T, Wide<T>>"),
     ],
     "attention": ["weigh<N, Wide<T>>"],
     "loss": ["row_maxima<N, T>", "row_terms<N, T>", "logits_gradient<N, T>"],
     "norms": ["normalize<N, T, T>", "normalize_gradient<N, T, T, Wide<T>>"],
     "optimizer": ["update<N, Sgd, T, T>", "update<N, AdamW, T, Wide<T>>"],
+    "random": ["bernoulli<N>"],
     "rows": ["check_ids<N>", "look_up<N, T>", "add_to_rows<N, Wide<T>, T>"],
 }
 

@@ -85,6 +85,14 @@ class ndarray:
             value = value._host
         elif np.ndim(value) and not any(isinstance(part, np.ndarray) for part in index):
             raise ValueError("non-scalar numpy.ndarray cannot be used for fill")
+        if (
+            all(np.ndim(part) == 1 and part.dtype != bool for part in index[:-1])
+            and index[:-1]
+            and index[-1] is ...
+        ):
+            # Of writes to one place, any may win on a GPU. Here it is the first, which NumPy never picks.
+            value = np.broadcast_to(value, self._host[index].shape)[::-1]
+            index = tuple(part[::-1] for part in index[:-1])
         with np.errstate(all="ignore"):
             self._host[index] = value
         gpu.busy = True
@@ -187,6 +195,8 @@ def _run(name, function, arguments, options):
     options = {key: _unwrap(value, inputs, lenient) for key, value in options.items()}
     if name in _NO_BFLOAT16 and {given.dtype.char for given in inputs} == {"E"}:
         raise TypeError(f"CuPy's {name} does not take bfloat16")
+    if name in ("sort", "argsort"):
+        options["kind"] = "stable"
     if name in _WAITING or (name == "where" and len(arguments) == 1):
         gpu.synchronize(name)
     with np.errstate(all="ignore"):
@@ -232,6 +242,8 @@ class ufunc:
         operands = (x.dtype if isinstance(x, ndarray) else x for x in arguments[: self.nin])
         if any(getattr(x, "kind", "") == "c" for x in operands) and not any("D" in t for t in self.types):
             raise TypeError(f"Wrong type of arguments for cupy_{self.__name__}")
+        if gpu.version.startswith("13") and "dtype" not in options:
+            arguments = _promoted_by_value(arguments)
         return _run(self.__name__, self.model, arguments, options)
 
     def _only_for(self, method, *names):
@@ -257,6 +269,18 @@ class ufunc:
             raise TypeError(f"cupy.{self.__name__}.at does not support {a.dtype}")
         at(a._host, _index(a, indices), _unwrap(b, [], True))
         gpu.busy = True
+
+
+def _promoted_by_value(arguments):
+    """As in NumPy 1: beside an array of its own kind, a scalar counts as the smallest type that holds it."""
+    kinds = {x.dtype.kind.replace("u", "i") for x in arguments if isinstance(x, ndarray)}
+
+    def smallest(x):
+        if isinstance(x, ndarray) or np.asarray(x).dtype.kind.replace("u", "i") not in kinds:
+            return x
+        return np.asarray(x).item() if abs(x) < 65000 else np.min_scalar_type(x).type(x)
+
+    return tuple(map(smallest, arguments))
 
 
 def _convert(kind, array):

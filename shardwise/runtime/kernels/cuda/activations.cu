@@ -55,6 +55,14 @@ __global__ void activate_gradient(T* out, const T* x, const G* g, Index size) {
     }
 }
 
+template <int N, class T> __global__ void drop(T* out, const T* x, const bool* keep, double scale, Index size) {
+    EACH_ELEMENT(i, size) {
+        auto values = load<N>(x + i);
+        EACH_LANE(k) values.at[k] = keep[i + k] ? values.at[k] * Wide<T>(scale) : 0;
+        store<N>(out + i, values);
+    }
+}
+
 template <int N, class T>
 __global__ void softmax(T* out, const T* x, bool logarithm, Index rows, Index columns) {
     EACH_ROW(row, rows) {

@@ -38,6 +38,16 @@ sigmoid, sigmoid_gradient = partial(_activate, "Sigmoid"), partial(_gradient, "S
 relu_gradient = partial(_gradient, "Relu")
 
 
+def drop(x: Array, keep: Array, scale: float) -> Array:
+    if not fits(x) or keep.shape != x.shape:
+        return NotImplemented
+    out = empty_like(x)
+    over_elements(
+        "activations.drop", (x.dtype,), out, contiguous(x), contiguous(keep), float(scale), size=x.size
+    )
+    return out
+
+
 def _along_rows(kernel: str, logarithm: bool, x: Array, *others: Array, axis: int) -> Array:
     if not fits(x, *others) or axis not in (-1, x.ndim - 1) or any(g.shape != x.shape for g in others):
         return NotImplemented
