@@ -1,5 +1,7 @@
 """Every error derives from ShardwiseError and from the built-in that NumPy would raise."""
 
+from typing import NoReturn
+
 import numpy as np
 
 
@@ -45,3 +47,17 @@ class CommError(ShardwiseError, RuntimeError):
 
 class FallbackWarning(UserWarning):
     """A function without a rule gathered its inputs on every rank."""
+
+
+_OWN_KINDS: dict[type, type[Exception]] = {
+    OverflowError: RangeError,
+    TypeError: DTypeError,
+    ValueError: ArgumentError,
+}
+
+
+def raise_as_own(error: Exception, context: str) -> NoReturn:
+    """Raise one of NumPy's plain errors as a ShardwiseError of the same kind, and any other as it is."""
+    if type(error) in _OWN_KINDS:
+        raise _OWN_KINDS[type(error)](f"{context}: {error}") from error
+    raise error

@@ -13,7 +13,7 @@ from shardwise.comm.dtypes import as_dtype, bfloat16, is_inexact
 from shardwise.comm.strict import check_replicas
 from shardwise.comm.timeline import recordings
 from shardwise.comm.world import rank
-from shardwise.errors import ArgumentError, LayoutError, UsageError
+from shardwise.errors import ArgumentError, LayoutError, UsageError, raise_as_own
 from shardwise.layout import DistAttr, ProcessMesh, TensorSpec
 from shardwise.rules.rule import SignatureFunction
 from shardwise.runtime.call import Call
@@ -69,7 +69,10 @@ class Function(Op):
             call = self.look_up(operands, layout, attrs)
         if call.direct is None or mode.tracer is not None or recordings:
             return self._run(call, operands, blocks, layout, attrs, tracked, ())
-        result = DistTensor(call.direct(*blocks, **attrs), call.output)
+        try:
+            result = DistTensor(call.direct(*blocks, **attrs), call.output)
+        except (OverflowError, ValueError) as error:
+            raise_as_own(error, self.name)
         if tracked:
             _record(call, operands, blocks, attrs, (result,))
         return result
@@ -135,7 +138,10 @@ class Function(Op):
             donated = spent and [
                 i for i in spent if blocks[i] is not None and buffers.is_exclusive(blocks, i, 1)
             ]
-            results = call.run(blocks, attrs, donated)
+            try:
+                results = call.run(blocks, attrs, donated)
+            except (OverflowError, ValueError) as error:
+                raise_as_own(error, self.name)
         if len(results) == 1:
             outputs: tuple[Any, ...] = (DistTensor(results[0], call.output),)
         else:

@@ -269,6 +269,9 @@ class DistTensor:
     def __complex__(self) -> complex:
         return complex(self.item())
 
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
     def __index__(self) -> int:
         if self.ndim or self.dtype.kind not in "iu":
             raise DTypeError(f"only a 0-D integer tensor is an index, not {self._spec}")

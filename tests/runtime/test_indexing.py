@@ -132,3 +132,13 @@ def test_a_bad_index_raises_on_every_rank_and_changes_nothing(mesh, key):
             attempt()
         assert isinstance(caught.value, sw.ShardwiseError)
     assert_same(x, a)
+
+
+@pytest.mark.ranks(2)
+def test_a_number_that_does_not_fit_is_our_error_and_numpys(mesh):
+    x = sw.ones(3, mesh, [Shard(0)], dtype=np.uint8)
+    for attempt in (lambda: x.__setitem__(0, 300), lambda: x + 300, lambda: (x + 1, x + 1, x + 300)):
+        with pytest.raises(OverflowError) as caught:
+            attempt()
+        assert isinstance(caught.value, sw.ShardwiseError)
+    assert round(x.mean() / 3, 2) == 0.33

@@ -10,6 +10,16 @@ from shardwise.comm import buffers
 from shardwise.comm.devices import Array, array_module
 from shardwise.errors import IndexingError
 from shardwise.layout import Box, Shape
+from shardwise.runtime.kernels.tuning import tunable
+
+
+@tunable
+def scatter(target: Array, places: tuple[Array, ...], values: Array, *, adds: bool) -> None:
+    """Write or add `values` at `places`, which index the leading axes. A repeated place acts in order."""
+    if adds:
+        np.add.at(target, places, values)
+    else:
+        target[places] = values
 
 
 class Picks:
@@ -47,11 +57,7 @@ class Picks:
         return values
 
     def write(self, block: Array, values: Array, adds: bool) -> Array:
-        target, mine = self._indexed_first(block), values[None][self.held]
-        if adds:
-            array_module(block).add.at(target, self.places, mine)
-        else:
-            target[self.places] = mine
+        scatter(self._indexed_first(block), self.places, values[None][self.held], adds=adds)
         return block
 
     def _indexed_first(self, block: Array) -> Array:

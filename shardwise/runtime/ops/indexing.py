@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardwise.comm.devices import device_of
-from shardwise.errors import ArgumentError, DTypeError, IndexingError, RangeError, UsageError
+from shardwise.errors import ArgumentError, DTypeError, IndexingError, UsageError, raise_as_own
 from shardwise.layout import Shape
 from shardwise.runtime.dispatch import as_tensor, check_writable, replicated
 from shardwise.runtime.ops import masks, selection
@@ -188,8 +188,7 @@ def _as_values(value: Any, x: DistTensor) -> DistTensor:
     try:
         array = value.astype(x.dtype) if device_of(value) != "cpu" else np.asarray(value, x.dtype)
     except (OverflowError, TypeError, ValueError) as error:
-        kind = {OverflowError: RangeError, TypeError: DTypeError}.get(type(error), ArgumentError)
-        raise kind(f"cannot store this value in a tensor of {x.dtype}: {error}") from None
+        raise_as_own(error, f"cannot store this value in a tensor of {x.dtype}")
     return replicated(array, x.mesh, x.device, copy=False)
 
 
