@@ -10,16 +10,14 @@ from typing import Any
 import numpy as np
 
 from shardwise.comm.dtypes import working_dtype
-from shardwise.errors import ArgumentError, ShapeError
+from shardwise.errors import ArgumentError
 from shardwise.layout import ProcessMesh, Shape, as_shape
 from shardwise.nn.module import Module, tensors_of
 from shardwise.runtime.ops.activations import dropout
 from shardwise.runtime.ops.creation import full, zeros
-from shardwise.runtime.ops.einsum import tensordot
-from shardwise.runtime.ops.elementwise import add_into, astype
+from shardwise.runtime.ops.elementwise import astype
 from shardwise.runtime.ops.embedding import embedding
-from shardwise.runtime.ops.matmul import matmul
-from shardwise.runtime.ops.moves import moved
+from shardwise.runtime.ops.linear import linear
 from shardwise.runtime.ops.norms import layer_norm, rms_norm
 from shardwise.runtime.random import Generator
 from shardwise.runtime.tensor import DistTensor
@@ -102,16 +100,7 @@ class Linear(_Layer):
         return rng.uniform(-bound, bound, shape, dtype=np.float32, **where)
 
     def forward(self, x: Any) -> DistTensor:
-        if np.shape(x)[-len(self.inputs) :] != self.inputs:
-            raise ShapeError(f"this Linear takes inputs that end in shape {self.inputs}, not {np.shape(x)}")
-        y = matmul(x, self.weight) if self.weight.ndim == 2 else tensordot(x, self.weight, len(self.inputs))
-        if self.bias is None:
-            return y
-        bias, attr = self.bias, y.dist_attr
-        if attr.partial:
-            # One rank adds the bias to its term, so the caller still chooses how the sum is reduced.
-            bias = moved(bias, attr.with_mapping(attr.dims_mapping[-bias.ndim :]), "linear")
-        return add_into(y, bias)
+        return linear(x, self.weight, self.bias, axes=len(self.inputs))
 
 
 class Embedding(_Layer):

@@ -12,7 +12,7 @@ from shardwise.layout import DistAttr, TensorSpec
 from shardwise.runtime.dispatch import as_tensor
 from shardwise.runtime.mode import switched
 from shardwise.runtime.ops.creation import ones
-from shardwise.runtime.ops.elementwise import add_into, astype
+from shardwise.runtime.ops.elementwise import _astype, add_into
 from shardwise.runtime.ops.embedding import RowGradient, is_sparse
 from shardwise.runtime.ops.moves import moved
 from shardwise.runtime.ops.reductions import sum_to_shape
@@ -141,6 +141,8 @@ def _add_term(terms: list[DistTensor], term: DistTensor) -> None:
 def _fitted(gradient: DistTensor, slot: Slot) -> DistTensor:
     """With the tensor's shape, and real if the tensor is."""
     if gradient.shape != slot.spec.shape:
+        if gradient.itemsize < slot.grad_dtype.itemsize and np.can_cast(gradient.dtype, slot.grad_dtype):
+            gradient = _cast(gradient, slot.grad_dtype, gradient.dist_attr)
         gradient = sum_to_shape(gradient, slot.spec.shape)
     if gradient.dtype.kind == "c" and slot.spec.dtype.kind != "c":
         gradient = gradient.real
@@ -166,14 +168,17 @@ def _settled(terms: list[DistTensor], slot: Slot) -> DistTensor:
             terms = merged
     total: list[DistTensor] = []
     while terms:
-        term = terms.pop(0)
-        if term.dtype != slot.grad_dtype and term.dtype.itemsize > slot.grad_dtype.itemsize:
-            # Rounding must come after the reduction, but the tensor's own shards can be cut first.
-            term = moved(term, target.reduced(), "backward")
-        term = moved(term, target, "backward") if term.dtype == slot.grad_dtype else term
-        term = moved(astype(term, slot.grad_dtype), target, "backward")
-        _add_term(total, term)
+        _add_term(total, moved(_cast(terms.pop(0), slot.grad_dtype, target), target, "backward"))
     return total[0]
+
+
+def _cast(term: DistTensor, dtype: np.dtype, target: DistAttr) -> DistTensor:
+    """The term as `dtype`, such that any reduction it owes is taken in the wider of the two types."""
+    if term.dtype == dtype:
+        return term
+    if not np.can_cast(term.dtype, dtype):
+        term = moved(term, target.reduced(), "backward")
+    return _astype(term, layout=term.dist_attr, dtype=dtype)
 
 
 def _gradient_layout(terms: list[DistTensor], slot: Slot) -> DistAttr:

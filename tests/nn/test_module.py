@@ -127,6 +127,17 @@ def test_unfilled_layers_take_no_memory_and_initialize_alike_in_any_layout(mesh)
     assert 0.5 < np.abs(small.weight.numpy()).max() * 7**0.5 <= 1
 
 
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(("sharded", "kinds"), [(False, set()), (True, {"reduce_scatter"})])
+def test_widening_a_bfloat16_gradient_takes_no_allreduce(sharded, kinds, mesh):
+    layer = nn.Linear(3, (3, 2), mesh, dtype=sw.bfloat16)
+    y = (nn.fully_shard(layer, 0) if sharded else layer)(sw.ones((4, 3), mesh, [Shard(0)], dtype=sw.bfloat16))
+    with sw.comm_log() as log:
+        y.backward(np.ones_like(y))
+    assert set(log.counts) == kinds
+    assert_same(layer.weight.grad, np.full((3, 3, 2), 4, np.float32))
+
+
 def test_bfloat16_parameters_accumulate_gradients_in_float32(mesh):
     layer = nn.Linear(1, 1, mesh).astype(sw.bfloat16)
     for _ in range(300):

@@ -3,6 +3,7 @@
 import numpy as np
 
 import shardwise as sw
+from shardwise.runtime.ops.linear import linear
 from shardwise.runtime.ops.positions import rotate, store_at
 from shardwise.runtime.ops.updates import reduced_together, sum_of_squares
 from tests.op_table.harness import Row, integers, real
@@ -46,6 +47,31 @@ def sparse_gradient(ids, table, g):
 
 
 ROWS = [
+    Row(
+        "linear",
+        lambda *operands: linear(*operands, axes=1),
+        real(5, 3),
+        real(3, 2),
+        real(2),
+        reference=lambda x, w, b: x @ w + b,
+    ),
+    Row(
+        "linear of a vector",
+        lambda x, w: linear(x, w, None, axes=1),
+        real(3),
+        real(3, 2),
+        reference=np.matmul,
+        layouts=6,
+    ),
+    Row(
+        "linear over heads",
+        lambda *operands: linear(*operands, axes=2),
+        real(2, 3, 2),
+        real(3, 2, 3, 2),
+        real(3, 2),
+        reference=lambda x, w, b: np.tensordot(x, w) + b,
+        layouts=8,
+    ),
     Row("rotate", lambda x: rotate(x, COS, SIN, back=False), real(5, 3, 4), reference=turned, layouts=8),
     Row(
         "store_at",

@@ -1,0 +1,56 @@
+"""A linear layer as one op, over any number of input and output axes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from shardwise.comm.devices import Array
+from shardwise.errors import ShapeError
+from shardwise.layout import Shape
+from shardwise.rules import Signature
+from shardwise.runtime.call import Site
+from shardwise.runtime.dispatch import define_op
+from shardwise.runtime.kernels import products
+from shardwise.runtime.ops.einsum import tensordot
+from shardwise.runtime.ops.matmul import matmul, weight_gradient
+from shardwise.runtime.tensor import DistTensor
+
+
+def _signature(x: Shape, weight: Shape, bias: Shape | None, *, axes: int) -> Signature:
+    rows = len(x) - axes
+    if rows < 0 or x[rows:] != weight[:axes] or bias not in (None, weight[axes:]):
+        raise ShapeError(f"inputs of shape {x} do not fit a weight of shape {weight} and a bias of {bias}")
+    factors = tuple(range(rows + len(weight)))
+    outputs = factors[len(x) :]
+    return Signature(
+        (factors[: len(x)], factors[rows:], None if bias is None else outputs),
+        (factors[:rows] + outputs,),
+        (x[:rows] + weight[axes:],),
+        linear=((0,), (1,)) if bias is None else (),
+    )
+
+
+def _gradient(
+    g: DistTensor, _: Any, x: DistTensor, weight: DistTensor, __: Any, axes: int
+) -> tuple[Any, ...]:
+    if weight.ndim == 2 and axes == 1:
+        return lambda: matmul(g, weight, trans_y=True), weight_gradient(x, g), g
+    rows = range(x.ndim - axes)
+    outputs = (range(len(rows), g.ndim), range(axes, weight.ndim))
+    return lambda: tensordot(g, weight, outputs), lambda: tensordot(x, g, (rows, rows)), g
+
+
+@define_op("linear", _signature, gradient=_gradient, saves=(0, 1))
+def linear(x: Array, weight: Array, bias: Any, *, axes: int, site: Site) -> Array:
+    """The last `axes` axes of `x` meet the first of `weight`.
+
+    Where the result is partial, one rank adds the bias to its term, so the reduction can still be put off.
+    """
+    rows, outputs = x.shape[: x.ndim - axes], weight.shape[axes:]
+    inner, result = math.prod(weight.shape[:axes]), site.outputs[0]
+    y = products.matmul(x.reshape(math.prod(rows), inner), weight.reshape(inner, math.prod(outputs)))
+    y = y.astype(result.dtype, copy=False).reshape(rows + outputs)
+    if bias is not None and not (result.attr.partial and result.mesh.index(site.rank, result.attr.partial)):
+        y += bias
+    return y
