@@ -76,10 +76,11 @@ class MpiTransport:
         if _largest_buffer_bytes(step) > MESSAGE_LIMIT_BYTES:
             return False
         # A collective has no tag, so the group first confirms that it asks for the same thing.
-        all_have_room = self.all_agree(step, len(self.communicators) < COMMUNICATOR_LIMIT)
+        has_room = step.group in self.communicators or len(self.communicators) < COMMUNICATOR_LIMIT
+        # A rank that holds all of a gather already would hand MPI one buffer twice, which it refuses.
+        if not self.all_agree(step, has_room and (step.kind != "all_gather" or step.bytes_received > 0)):
+            return False
         if step.group not in self.communicators:
-            if not all_have_room:
-                return False
             members = self.world.comm.group.Incl(step.group)
             self.communicators[step.group] = self.world.comm.Create_group(members)
             members.Free()

@@ -19,6 +19,7 @@ import pytest
 from shardwise.comm.diagnosis import name_ranks
 from shardwise.errors import CommError
 from shardwise.launch.mpiexec import find_mpiexec
+from shardwise.launch.pytest_ranks import ORDER_VARIABLE
 from shardwise.launch.pytest_reports import GRACE_SECONDS, Packed, merge, publish, raised, size_of, timeout_of
 
 _START_SECONDS = 300.0
@@ -77,7 +78,6 @@ class Job:
         self.scratch = tempfile.TemporaryDirectory(prefix="shardwise-")
         self.folder = Path(self.scratch.name)
         order = {
-            "arguments": list(map(str, config.invocation_params.args)),
             "files": sorted({str(item.path) for item in items}),
             "temporary": str(config._tmp_path_factory.mktemp(f"ranks{size}-")),  # type: ignore[attr-defined]
             "path": sys.path,
@@ -87,8 +87,8 @@ class Job:
             sys.executable,
             *_coverage_prefix(),
             "-m",
-            "shardwise.launch.pytest_worker",
-            str(self.folder),
+            "pytest",
+            *map(str, config.invocation_params.args),
         ]
         with socket.socket(socket.AF_UNIX) as listener, (self.folder / "output").open("wb") as output:
             listener.bind(str(self.folder / "socket"))
@@ -96,7 +96,7 @@ class Job:
             self.process = subprocess.Popen(
                 mpiexec.command(size, program),
                 cwd=config.invocation_params.dir,
-                env=mpiexec.environment(),
+                env={**mpiexec.environment(), ORDER_VARIABLE: str(self.folder)},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,

@@ -6,18 +6,26 @@ marker, nothing here starts MPI or changes a report.
 
 from __future__ import annotations
 
+import os
+from pathlib import Path
+
 import pytest
 
 from shardwise.comm.environment import launched_as
 from shardwise.comm.world import init_mesh
 from shardwise.launch.pytest_jobs import Controller
-from shardwise.launch.pytest_ranks import WORKER, LaunchedSession
+from shardwise.launch.pytest_ranks import ORDER_VARIABLE, LaunchedSession, WorkerSession
 from shardwise.launch.pytest_reports import SIZE_FIXTURE, size_of
 from shardwise.layout import ProcessMesh
 
+_WORKER = "shardwise-worker"
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     parser.addini("ranks_timeout", "seconds after which a multi-rank test counts as hung", default="300")
+    # No later hook is early enough to keep other plugins from acting on the controller's options.
+    if folder := os.environ.pop(ORDER_VARIABLE, None):
+        pluginmanager.register(WorkerSession(Path(folder)), _WORKER)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -41,7 +49,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if config.pluginmanager.has_plugin(WORKER) or not any(map(size_of, items)):
+    if config.pluginmanager.has_plugin(_WORKER) or not any(map(size_of, items)):
         return
     size = launched_as()[1]
     if size == 1:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import faulthandler
+import json
 import os
 import re
+import sys
 from collections.abc import Generator
 from multiprocessing.connection import Client
 from pathlib import Path
@@ -17,7 +19,9 @@ from shardwise.comm.diagnosis import Status
 from shardwise.comm.world import world
 from shardwise.launch.pytest_reports import GRACE_SECONDS, Packed, merge, pack, publish, raised, timeout_of
 
-WORKER = "shardwise-worker"
+ORDER_VARIABLE = "SHARDWISE_PYTEST_JOB"
+"""Set for the ranks that plain pytest starts: the folder with their orders and the controller's socket."""
+
 _FINISHED = Status("finished the test")
 
 # These belong to the controlling pytest, which selects, reports and measures.
@@ -71,10 +75,12 @@ class _RankSession:
 class WorkerSession(_RankSession):
     """Runs the tests that the controller names, and sends it the reports."""
 
-    def __init__(self, folder: Path, files: list[str], temporary: Path) -> None:
-        super().__init__(temporary)
+    def __init__(self, folder: Path) -> None:
+        order = json.loads((folder / "order.json").read_text())
+        super().__init__(Path(order["temporary"]))
+        sys.path[:] = order["path"]
         self.folder = folder
-        self.wanted = {path for file in map(Path, files) for path in (file, *file.parents)}
+        self.wanted = {path for file in map(Path, order["files"]) for path in (file, *file.parents)}
 
     @pytest.hookimpl(wrapper=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, Any, Any]:

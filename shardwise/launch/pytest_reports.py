@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import pytest
@@ -43,7 +44,8 @@ def merge(item: pytest.Item, by_rank: Mapping[int, Packed], trouble: str = "") -
     phases: dict[str, dict[int, pytest.TestReport]] = defaultdict(dict)
     for rank, packed in sorted(by_rank.items()):
         for data in packed:
-            report = item.config.hook.pytest_report_from_serializable(config=item.config, data=data)
+            # The hook changes its argument.
+            report = item.config.hook.pytest_report_from_serializable(config=item.config, data=deepcopy(data))
             phases[report.when][rank] = report
     merged = [_worst(phases[when]) for when in ("setup", "call", "teardown") if when in phases]
     if not trouble:
