@@ -13,7 +13,7 @@ from shardwise.graph.program import Node, Program, Value
 from shardwise.layout import Shape, TensorSpec
 from shardwise.runtime.call import Call
 
-_PRODUCTS = frozenset({"matmul", "einsum", "fused_linear_param_grad_add"})
+_PRODUCTS = frozenset({"matmul", "einsum", "linear", "fused_linear_param_grad_add"})
 _STRIDED_VIEWS = frozenset({"transpose", "slice", "split", "spread", "broadcast_to", "diagonal"})
 _DENSE_VIEWS = frozenset({"reshape", "unpack", "relabel"})
 _ATTENTION = {"attention": (2, 1), "attention_grad": (5, 3), "attention_mask_grad": (2, 3)}
@@ -51,9 +51,26 @@ def flops(program: Program, rank: int) -> int:
     return sum(count * _flops(examples[call], rank) for call, count in counts.items())
 
 
+def touched_bytes(program: Program, rank: int) -> int:
+    """What the kernels read and write, which is what elementwise ops spend their time on."""
+    counts = Counter(node.call for node in program.nodes)
+    return sum(count * _touched_bytes(call, rank) for call, count in counts.items())
+
+
+def _touched_bytes(call: Call, rank: int) -> int:
+    if _only_moves(call):
+        return 0
+    specs = (call.ready[0], call.output) if call.op.name == "embedding" else call.ready + call.outputs
+    return sum(block_bytes(spec, rank) for spec in specs if spec)
+
+
+def _only_moves(call: Call) -> bool:
+    return call.op.name == "reshard" or call.op.name in _STRIDED_VIEWS or call.op.name in _DENSE_VIEWS
+
+
 def _flops(node: Node, rank: int) -> int:
     call, name = node.call, node.call.op.name
-    if node.is_reshard or name in _STRIDED_VIEWS or name in _DENSE_VIEWS or rank not in call.output.mesh:
+    if _only_moves(call) or rank not in call.output.mesh:
         return 0
     shapes = [_local_shape(spec, rank) for spec in call.ready if spec]
     if name in _ATTENTION:

@@ -4,14 +4,33 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from shardwise.comm.log import CommLog, format_table
-from shardwise.errors import LayoutError
+from shardwise.errors import ArgumentError, LayoutError
 from shardwise.graph import costs
 from shardwise.graph.dry_run import DryRun
 from shardwise.graph.passes import optimize
 from shardwise.graph.trace import Trace
+
+
+@dataclass(frozen=True)
+class Rates:
+    """How fast a rank is. The defaults suit a few CPU cores on a fast network."""
+
+    latency: float = 5e-6
+    """Seconds for each transfer."""
+    bandwidth: float = 5e9
+    """Bytes received a second."""
+    flop_rate: float = 1e11
+    memory_bandwidth: float = 2e10
+
+    def __post_init__(self) -> None:
+        for name, number in vars(self).items():
+            if not isinstance(number, Real) or not (float(number) > 0 or (name, number) == ("latency", 0)):
+                raise ArgumentError(f"{name} must be a positive number, not {number!r}")
 
 
 class Explanation(CommLog):
@@ -33,6 +52,16 @@ class Explanation(CommLog):
         for slot in trace.written:
             replaced |= {part.value: part.spec for part in trace.gradients[slot].parts}
         self.peak_bytes = costs.peak_bytes(program, self.rank, replaced)
+
+    def seconds(self, **rates: float) -> float:
+        """A rough time for one call. `rates` are those of `sw.auto_shard`."""
+        speed = Rates(**rates)
+        return (
+            len(self.events) * speed.latency
+            + self.bytes_received / speed.bandwidth
+            + self.flops / speed.flop_rate
+            + costs.touched_bytes(self.program, self.rank) / speed.memory_bandwidth
+        )
 
     def __str__(self) -> str:
         times: Counter[tuple[str, ...]] = Counter()

@@ -15,10 +15,9 @@ from shardwise.graph.arrays import PlainArguments
 from shardwise.graph.program import Node, Value, expand, internal_op, local_node
 from shardwise.graph.trees import flatten, unflatten
 from shardwise.layout import TensorSpec
-from shardwise.runtime import tape
 from shardwise.runtime.call import Call
 from shardwise.runtime.mode import mode, switched
-from shardwise.runtime.tape import Slot
+from shardwise.runtime.tape import Slot, is_remembering
 from shardwise.runtime.tensor import DistTensor
 
 _BLOCK, _GRAD = vars(DistTensor)["_block"], vars(Slot)["grad"]
@@ -80,7 +79,7 @@ class Recorder:
         source = user_source()
         values = [self._value(o, source) if isinstance(o, DistTensor) else o for o in operands]
         for node in expand(call, values, attrs, source):
-            node.is_recomputed = bool(tape._draw_logs)
+            node.is_recomputed = is_remembering()
             self.nodes.append(node)
         return list(node.outputs if node.is_reshard else node.operands), list(node.outputs)
 

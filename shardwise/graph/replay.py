@@ -98,7 +98,6 @@ class Replay:
         self.plain.arrays = arrays
         blocks = [tensor._block for tensor in tensors]
         blocks += [_block(produce(), spec, is_held) for produce, spec, is_held in self.feeds]
-        self.plain.arrays = []
         # Blocks that are about to be replaced are let go, so that their memory can be reused.
         for owner in self.unread:
             _slot(owner, tensors).grad = None

@@ -9,26 +9,24 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from shardwise.errors import ArgumentError, LayoutError
-from shardwise.graph.axes import Axis, tied_axes
+from shardwise.graph.axes import find_families
 from shardwise.graph.dry_run import DryRun, Specs
-from shardwise.graph.explanation import Explanation, format_bytes
+from shardwise.graph.explanation import Explanation, Rates, format_bytes
 from shardwise.graph.plan import Plan
-from shardwise.graph.trace import Trace
 from shardwise.layout import DistAttr, ProcessMesh, TensorSpec
 from shardwise.runtime.ops.updates import split_further
 from shardwise.runtime.tensor import DistTensor
 
-# The families that touch the most bytes; more would only slow the search.
-MOST_FAMILIES = 12
-
-Family = dict[DistTensor, int]
-"""Classes that repeat from layer to layer and are split together: the axis that they take of each tensor."""
+# A smaller share of the time is within the error of the estimate, and not worth a stranger plan.
+LEAST_GAIN = 0.01
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,8 @@ class Job:
 
 
 Candidate = tuple[Job, ...]
+Price = tuple[float, float]
+"""The memory that a candidate needs if that is too much, or else 0; then its time."""
 
 
 def auto_shard(
@@ -47,30 +47,27 @@ def auto_shard(
     *args: Any,
     mesh: ProcessMesh | None = None,
     memory_limit: float | None = None,
-    latency: float = 5e-6,
-    bandwidth: float = 5e9,
-    flop_rate: float = 1e11,
+    **rates: float,
 ) -> Plan:
     """Layouts for the arguments of `fn`, and the parameters and state it uses, that make a call fastest.
 
-    `memory_limit` is in bytes a rank, `latency` in seconds a transfer, `bandwidth` in bytes a second and
-    `flop_rate` in FLOPs a second and rank. `mesh` is by default that of the tensors.
+    `memory_limit` is in bytes a rank, and `mesh` is by default that of the tensors. `rates` are `latency`
+    (seconds a transfer), `bandwidth` and `memory_bandwidth` (bytes a second) and `flop_rate`, all for a rank.
     """
     limit = math.inf if memory_limit is None else memory_limit
-    for name, number in {"memory_limit": limit, "bandwidth": bandwidth, "flop_rate": flop_rate}.items():
-        if not isinstance(number, Real) or not number > 0:
-            raise ArgumentError(f"{name} must be a positive number, not {number!r}")
-    if not isinstance(latency, Real) or not latency >= 0:
-        raise ArgumentError(f"latency must be a number of seconds, not {latency!r}")
+    if not isinstance(limit, int | float | np.number) or not limit > 0:
+        raise ArgumentError(f"memory_limit is a positive number of bytes, not {limit!r}")
+    if unknown := rates.keys() - vars(Rates()):
+        raise ArgumentError(f"auto_shard has no option {min(unknown)!r}; the rates are {list(vars(Rates()))}")
+    Rates(**rates)
     run = DryRun(fn, args)
     meshes = list(dict.fromkeys(tensor.mesh for tensor in run.tensors))
     if mesh is None and len(meshes) != 1:
         raise LayoutError(f"the function's tensors are on {len(meshes)} meshes; choose one with mesh=")
 
-    def price(specs: Specs) -> tuple[float, float]:
+    def price(specs: Specs) -> Price:
         cost = Explanation(run.trace(specs))
-        seconds = len(cost.events) * latency + cost.bytes_received / bandwidth + cost.flops / flop_rate
-        return cost.peak_bytes if cost.peak_bytes > limit else 0, seconds
+        return cost.peak_bytes if cost.peak_bytes > limit else 0, cost.seconds(**rates)
 
     search = _Search(run, meshes[0] if mesh is None else mesh, price)
     choices = [search.specs(search.best())]
@@ -86,12 +83,12 @@ def auto_shard(
 
 
 class _Search:
-    def __init__(self, run: DryRun, mesh: ProcessMesh, price: Callable[[Specs], tuple[float, float]]) -> None:
+    def __init__(self, run: DryRun, mesh: ProcessMesh, price: Callable[[Specs], Price]) -> None:
         self.mesh, self._price = mesh, price
-        self._prices: dict[tuple[TensorSpec, ...], tuple[float, float]] = {}
+        self._prices: dict[tuple[TensorSpec, ...], Price] = {}
         self.whole = {t: t._spec.with_attr(DistAttr(mesh, [-1] * t.ndim)) for t in run.tensors}
         trace = run.trace(self.whole)
-        self.families = _families(trace)
+        self.families = find_families(trace)
         self.updated = {trace.held[index].tensor for index, _, _ in trace.changed}
         self.data = {t for t in trace.arguments if not t.requires_grad} - self.updated
         self.idle: Candidate = (Job(),) * mesh.ndim
@@ -111,42 +108,49 @@ class _Search:
                         yield _changed(start, {dim: job for dim, (_, job) in zip(dims, pair, strict=True)})
 
         best = self._descend(self.idle, with_other_jobs)
-        return self._descend(best, lambda start: self._neighbors(start, self.dims))
+        return self._descend(best, self._neighbors, _is_clearly_less)
 
     def _good_jobs(self, dim: int) -> list[Job]:
-        """For a dim on its own: the families that pay off together, grown from each of the best ones."""
+        """For a dim on its own: families that pay off together and never meet, grown from the best ones."""
 
-        def alone(families: Iterable[int]) -> tuple[float, float]:
+        def alone(families: Iterable[int]) -> Price:
             return self.price(_changed(self.idle, {dim: Job(frozenset(families))}))
 
-        useful = [family for family in range(len(self.families)) if alone([family]) < alone([])]
+        useful = [
+            family for family in range(len(self.families)) if _is_clearly_less(alone([family]), alone([]))
+        ]
         useful.sort(key=lambda family: alone([family]))
         groups: list[frozenset[int]] = []
         for seed in useful:
             if len(groups) < 3 and not any(seed in group for group in groups):
                 group = frozenset([seed])
                 for family in useful:
-                    group = min(group, group | {family}, key=alone)
+                    if all(self.families[family].suits(self.families[member]) for member in group):
+                        group = min(group, group | {family}, key=alone)
                 groups.append(group)
         is_tight = alone([])[0] > 0
         return [
             Job(group, flag) for group in [*groups, frozenset()] for flag in (False, True)[: 1 + is_tight]
         ]
 
-    def _neighbors(self, start: Candidate, dims: list[int]) -> Iterator[Candidate]:
-        for dim in dims:
+    def _neighbors(self, start: Candidate) -> Iterator[Candidate]:
+        for dim in self.dims:
             job = start[dim]
             yield _changed(start, {dim: Job(job.families, not job.shards_state)})
             for family in range(len(self.families)):
                 yield _changed(start, {dim: Job(job.families ^ {family}, job.shards_state)})
 
-    def _descend(self, start: Candidate, neighbors: Callable[[Candidate], Iterator[Candidate]]) -> Candidate:
-        while (best := min([start, *neighbors(start)], key=self.price)) != start:
+    def _descend(
+        self,
+        start: Candidate,
+        neighbors: Callable[[Candidate], Iterator[Candidate]],
+        is_less: Callable[[Price, Price], bool] = operator.lt,
+    ) -> Candidate:
+        while is_less(self.price(best := min([start, *neighbors(start)], key=self.price)), self.price(start)):
             start = best
         return start
 
-    def price(self, candidate: Candidate) -> tuple[float, float]:
-        """The memory that it needs if that is too much, or else 0; then its time."""
+    def price(self, candidate: Candidate) -> Price:
         specs = self.specs(candidate)
         key = tuple(specs.values())
         if key not in self._prices:
@@ -160,9 +164,7 @@ class _Search:
         mapping: list[tuple[int, ...]] = [()] * tensor.ndim
         spare = []
         for dim, job in enumerate(candidate):
-            axes = [
-                self.families[family][tensor] for family in job.families if tensor in self.families[family]
-            ]
+            axes = [axis for f in job.families if (axis := self.families[f].axes.get(tensor)) is not None]
             if axes:
                 mapping[min(axes)] += (dim,)
             elif job.shards_state and tensor.ndim and tensor not in self.data:
@@ -176,34 +178,9 @@ class _Search:
         return TensorSpec(tensor.shape, stored, tensor.dtype, tensor.device, gathered)
 
 
+def _is_clearly_less(new: Price, old: Price) -> bool:
+    return new < (old[0], old[1] * (1 - LEAST_GAIN))
+
+
 def _changed(candidate: Candidate, jobs: dict[int, Job]) -> Candidate:
     return tuple(jobs.get(dim, job) for dim, job in enumerate(candidate))
-
-
-def _families(trace: Trace) -> list[Family]:
-    from scipy.cluster.hierarchy import DisjointSet
-
-    ties = DisjointSet()
-    weights: dict[Axis, int] = {}
-    for group in itertools.chain.from_iterable(map(tied_axes, trace.program.nodes)):
-        for axis in group:
-            ties.add(axis)
-            ties.merge(group[0], axis)
-            weights[axis] = axis[0].spec.nbytes
-    classes: dict[Axis, Family] = {}
-    for held in trace.held:
-        for index, length in enumerate(held.spec.shape):
-            if length > 1 and (held.value, index) in ties:
-                classes.setdefault(ties[held.value, index], {}).setdefault(held.tensor, index)
-
-    alike: dict[Any, list[tuple[Family, list[int]]]] = {}
-    for root, members in classes.items():
-        families = alike.setdefault(tuple(sorted((t.shape, axis) for t, axis in members.items())), [])
-        # In a stack of equal layers, neighboring classes share a weight, so every other one joins.
-        entry = next((entry for entry in families if entry[0].keys().isdisjoint(members)), None)
-        if entry is None:
-            families.append(entry := ({}, []))
-        entry[0].update(members)
-        entry[1].extend(weights[axis] for axis in ties.subset(root))
-    ranked = sorted(itertools.chain(*alike.values()), key=lambda entry: -sum(entry[1]))
-    return [family for family, _ in ranked[:MOST_FAMILIES]]

@@ -72,7 +72,8 @@ class Surroundings:
         for variable in self._variables:
             value = variable.value() if type(variable.value) is weakref.ref else variable.value
             if id(value) in wanted:
-                self.names.setdefault(id(value), variable.name)
+                known = self.names.get(id(value), variable.name)
+                self.names[id(value)] = min(known, variable.name, key=lambda name: "._" in name)
             elif not isinstance(value, bool) and not self._is_setting(variable):
                 continue
             link: _Variable | None = variable

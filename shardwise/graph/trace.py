@@ -133,7 +133,7 @@ class Trace:
                 "it leaves a new tensor behind in an outside variable or object; return the tensor, "
                 "or update an existing one in place (x[...] = value)"
             )
-        if self.plain.lent:
+        if self.plain.were_taken:
             return "it computes with a plain array argument in NumPy; pass a DistTensor, or do that outside"
         if self._recorder.shares_gradient:
             return "it reaches one tensor both as a .grad and by another name"

@@ -199,7 +199,8 @@ def test_plain_arrays_are_followed(mesh):
 
     @sw.compile
     def fn(x, scale):
-        return (x[1:] @ w + sw.shard_tensor(x[:-1], mesh, [Shard(0)]) @ w) * scale * mask
+        first = np.split(x.T, [3], axis=1)[0].T
+        return (x[1:] @ w + sw.shard_tensor(first, mesh, [Shard(0)]) @ w) * (2 * scale / 2) * mask
 
     for seed in range(3):
         x = sample((4, 4), seed=seed)
@@ -213,7 +214,7 @@ def test_what_cannot_be_replayed_is_still_right_and_warns(mesh, reason):
     w, history = sharded(mesh, (5,), 0), []
 
     def with_numpy(x):
-        return w + np.sqrt(x)
+        return w + np.sqrt(x.max())
 
     def appending(x):
         history.append(w + np.sqrt(sw.shard_tensor(x, mesh)))
