@@ -7,6 +7,7 @@ import math
 import secrets
 import shutil
 import warnings
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from shardwise.comm.devices import device_of
-from shardwise.comm.world import init_mesh, rank, world_size
+from shardwise.comm.world import rank, world_size
 from shardwise.io import tree
 from shardwise.io.agreement import Job, PathLike, first_said
 from shardwise.io.errors import FileError, FormatError
@@ -25,7 +26,7 @@ from shardwise.io.safetensors import SUFFIX, Header, dtype_code
 from shardwise.io.single_file import require_same_call, require_shared, undone_on_error, write_file
 from shardwise.io.sources import STATE_KEY
 from shardwise.io.stored import checksums, checksums_length, host_bytes, publish, staging_path, sync, write_at
-from shardwise.layout import TensorSpec, parts
+from shardwise.layout import ProcessMesh, TensorSpec, parts
 from shardwise.runtime.dispatch import replicated
 from shardwise.runtime.ops.moves import reduced
 from shardwise.runtime.tensor import DistTensor
@@ -38,28 +39,30 @@ def save(path: PathLike, state: Mapping[Any, Any]) -> None:
     """
     job = Job("save", path)
     encoded, leaves = job.on_all(tree.encode, state)
-    tensors = {
-        name: leaf if isinstance(leaf, DistTensor) else replicated(leaf, init_mesh(), device_of(leaf), False)
-        for name, leaf in leaves.items()
+    arrays = {name: leaf for name, leaf in leaves.items() if not isinstance(leaf, DistTensor)}
+    tensors = leaves | {
+        name: replicated(array, ProcessMesh([0]), device_of(array), copy=False)
+        for name, array in arrays.items()
     }
     require_same_call(job, tensors)
-    encoded = _first_ranks(encoded)
+    encoded = _first_ranks(encoded, arrays)
     if job.path.suffix == SUFFIX:
         _export(job, encoded, tensors)
     else:
         _write_checkpoint(job, encoded, tensors)
 
 
-def _first_ranks(encoded: Any) -> Any:
+def _first_ranks(encoded: Any, arrays: dict[str, Any]) -> Any:
     """Rank 0's plain values. A clock reading that differs between ranks must not cost the checkpoint."""
-    first = first_said(encoded)
-    if other := first_said(rank() if json.dumps(first) != json.dumps(encoded) else None):
+    own = [encoded, [zlib.crc32(host_bytes(array[...]).data) for array in arrays.values()]]
+    first = first_said(own)
+    if other := first_said(rank() if json.dumps(first) != json.dumps(own) else None):
         warnings.warn(
-            f"sw.save keeps rank 0's plain values, and those of rank {other} differ; "
+            f"sw.save keeps rank 0's plain values and arrays, and those of rank {other} differ; "
             "put a value that belongs to each rank in a sharded tensor",
             stacklevel=3,
         )
-    return first
+    return first[0]
 
 
 def _export(job: Job, encoded: Any, tensors: dict[str, DistTensor]) -> None:
@@ -111,7 +114,7 @@ def _assign(tensors: dict[str, DistTensor]) -> tuple[dict[str, Entry], list[int]
         owners = [int(owner) if size else None for owner, size in zip(chosen, sizes, strict=True)]
         by_identity[id(tensor)] = Entry(name, tensor.dtype, cuts, owners)
     writers = np.flatnonzero(loads).tolist()
-    numbers = {writer: number for number, writer in enumerate(writers)}
+    numbers: dict[int | None, int] = {writer: number for number, writer in enumerate(writers)}
     entries = {name: by_identity[id(tensor)] for name, tensor in tensors.items()}
     return {name: replace(e, shards=list(map(numbers.get, e.shards))) for name, e in entries.items()}, writers
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from shardwise.comm.devices import Array
 from shardwise.io import tree
 from shardwise.io.errors import FormatError, MissingFileError
 from shardwise.io.index import INDEX, SHARD_NAME, Entry, inside, parsing, read_index, stored_form
@@ -123,23 +124,21 @@ def _checkpoint(folder: Path) -> Source:
 class _Blocks:
     """A tensor of a checkpoint. Only the shards that a box touches are opened."""
 
-    def __init__(self, entry: Entry, files: Mapping[int, Path], header: Any) -> None:
+    def __init__(self, entry: Entry, files: Mapping[int, Path], header: Callable[[Path], Header]) -> None:
         self.shape, self.dtype = entry.shape, entry.dtype
         self._entry, self._header = entry, header
         paths = np.array([None if shard is None else files[shard] for shard in entry.shards])
-        self._paths = paths.reshape([len(cuts) - 1 for cuts in entry.cuts])
+        self._paths: Array = paths.reshape([len(cuts) - 1 for cuts in entry.cuts])
 
-    def read(self, box: Box, out: np.ndarray) -> None:
+    def read(self, box: Box, out: Array) -> None:
+        cuts = [list(map(range, starts, starts[1:])) for starts in self._entry.cuts]
         touched = [
-            [
-                (index, range(start, stop), shared)
-                for index, (start, stop) in enumerate(itertools.pairwise(cuts))
-                if (shared := range(max(start, wanted.start), min(stop, wanted.stop)))
-            ]
-            for cuts, wanted in zip(self._entry.cuts, box, strict=True)
+            [index for index, part in enumerate(parts) if _overlap(part, wanted)]
+            for parts, wanted in zip(cuts, box, strict=True)
         ]
-        for axes in itertools.product(*touched):
-            place, block, shared = (tuple(axis[field] for axis in axes) for field in range(3))
+        for place in itertools.product(*touched):
+            block = tuple(parts[index] for parts, index in zip(cuts, place, strict=True))
+            shared = tuple(map(_overlap, block, box))
             stored = self._stored(self._paths[place], box_shape(block))
             stored.read(_within(shared, block), out[(*box_slices(_within(shared, box)), ...)])
 
@@ -157,5 +156,9 @@ class _Blocks:
         return replace(found, shape=shape, dtype=self.dtype, checksums=header.metadata.get(key, ""))
 
 
-def _within(box: Any, outer: Any) -> Box:
+def _overlap(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))
+
+
+def _within(box: Box, outer: Box) -> Box:
     return tuple(range(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True))

@@ -83,7 +83,7 @@ class StoredArray:
     def strides(self) -> list[int]:
         return [math.prod(self.shape[axis + 1 :]) * self.dtype.itemsize for axis in range(len(self.shape))]
 
-    def read(self, box: Box, out: np.ndarray) -> None:
+    def read(self, box: Box, out: Array) -> None:
         """Fill `out` with the elements in `box`, through a small buffer."""
         if not out.size:
             return

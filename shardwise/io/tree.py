@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -51,6 +52,10 @@ def _encoded(value: Any, keys: tuple[Any, ...], leaves: dict[str, Any]) -> Any:
     tag = _array_tag(value, name)
     if name in leaves or name == METADATA:
         raise ArgumentError(f"the dotted name {name!r} is taken by another entry; change one of the keys")
+    if re.search("[\ud800-\udfff]", name):
+        raise ArgumentError(
+            f"the name {name!r} is not valid Unicode, so it could not be read back; change it"
+        )
     leaves[name] = value
     return {tag: name}
 

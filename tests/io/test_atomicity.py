@@ -41,6 +41,15 @@ for survived in itertools.count():
         sys.exit(status)
 """
 
+ONE_RANK_DIES = """
+import os, signal, sys
+import shardwise as sw
+
+if sw.rank() == 1:
+    os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+sw.save(sys.argv[1], {"w": sw.full(50_000, 2.0, sw.init_mesh(), [sw.Shard(0)]), "step": 2})
+"""
+
 
 def state(step, mesh, length=50_000):
     return {"w": sw.full(length, float(step), mesh, [Shard(0)]), "step": step}
@@ -72,6 +81,16 @@ def test_a_kill_at_every_step(tmp_path, name, before):
         sw.save(path, state(3, mesh))
         assert saved_step(path, mesh) == 3
         assert len(files_in(path.parent)) == (2 if path.is_dir() else 1)
+
+
+def test_one_rank_of_a_job_is_killed(tmp_path):
+    script, path = tmp_path / "job.py", tmp_path / "checkpoint"
+    script.write_text(ONE_RANK_DIES)
+    sw.save(path, state(1, sw.init_mesh()))
+    job = subprocess.run([sys.executable, "-m", "shardwise", "run", "-n", "2", script, path], timeout=60)
+    assert job.returncode != 0
+    assert len(files_in(path)) > 2
+    assert saved_step(path, sw.init_mesh()) == 1
 
 
 @pytest.mark.ranks(3)

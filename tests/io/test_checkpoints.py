@@ -183,6 +183,7 @@ def test_bad_placements(tmp_path, mesh):
         ({"a": np.array([None])}, "dtype object"),
         ({"a": np.ma.masked_array([1])}, "MaskedArray"),
         ({"a.b": np.ones(1), "a": {"b": np.ones(1)}}, "'a.b' is taken"),
+        ({"\udc80": np.ones(1)}, "not valid Unicode"),
         ([1], "is a dict"),
     ],
 )
@@ -199,6 +200,7 @@ def test_ranks_that_disagree(tmp_path, mesh):
         sw.save(tmp_path / str(sw.rank()), {"x": x})
     with pytest.raises(ValueError, match="same call"):
         sw.save(tmp_path / "c", {"x": x} if sw.rank() else {})
-    with pytest.warns(UserWarning, match="rank 1 differ"):
-        sw.save(tmp_path / "c", {"rank": sw.rank()})
-    assert sw.load(tmp_path / "c", mesh) == {"rank": 0}
+    for kind in (int, np.array):
+        with pytest.warns(UserWarning, match="rank 1 differ"):
+            sw.save(tmp_path / "c", {"x": x, "rank": kind(sw.rank())})
+        assert sw.load(tmp_path / "c", mesh)["rank"] == 0

@@ -37,12 +37,7 @@ def eigh(a, triangle="L"):
 
 def svd(a):
     u, s, vh = np.linalg.svd(a, full_matrices=False)
-    return (
-        s,
-        u * s[..., None, :] @ vh,
-        np.linalg.svd(a, compute_uv=False),
-        abs(np.linalg.det(np.linalg.svd(a).U)),
-    )
+    return np.linalg.svd(a).S, np.linalg.svd(a, compute_uv=False), u * s[..., None, :] ** 2 @ vh, abs(vh)
 
 
 ROWS = [
@@ -93,5 +88,6 @@ ROWS = [
     Row("cholesky", of_complex(np.linalg.cholesky), well_conditioned(3, 3), real(3, 3, seed=1), layouts=4),
     Row("eigh", of_complex(eigh), real(2, 3, 3), real(2, 3, 3, seed=1), layouts=4),
     Row("eigh of the upper triangle", may_gather(lambda a: eigh(a, "U")), real(3, 3), layouts=2),
-    Row("svd", svd, real(3, 3, 2), gradient=False, layouts=4),
+    Row("svd of a stack", svd, real(3, 2, 3), layouts=3),
+    Row("svd, complex", of_complex(svd), real(3, 2), real(3, 2, seed=1), layouts=3),
 ]

@@ -35,10 +35,11 @@ def _embedding_signature(x: Shape, *, split: int, whole: int) -> Signature:
     return Signature((diagonal,), (full,), (shape,), linear=((0,),))
 
 
-@define_op(
-    "diagonal", _diagonal_signature, dtype=like_first, saves=(),
-    gradient=lambda g, *_, **axes: (_embed_diagonal(g, **axes),),
-)  # fmt: skip
+def _diagonal_gradient(g: DistTensor, *_: Any, **axes: int) -> tuple[DistTensor]:
+    return (_embed_diagonal(g, **axes),)
+
+
+@define_op("diagonal", _diagonal_signature, dtype=like_first, saves=(), gradient=_diagonal_gradient)
 def _diagonal(x: Array, *, split: int, whole: int, site: Site) -> Array:
     return x.diagonal(site.box[-1].start, split, whole).copy()
 

@@ -77,7 +77,7 @@ def einsum(
     return tensors[0] if plan.products else tensors[0].transpose(plan.axes)
 
 
-def _tensors(operands: Sequence[Any], name: str) -> list[DistTensor]:
+def _tensors(operands: Sequence[Any], name: str) -> list[Any]:
     """NumPy's contractions give Python's numbers a dtype of their own, as they do to lists."""
     return list(lift([np.asarray(x) if type(x) in SCALAR_TYPES else x for x in operands], name))
 
@@ -105,7 +105,7 @@ def _axes_equation(name: str, a: Shape, b: Shape, a_axes: Shape, b_axes: Shape) 
     return f"{left},{right}->{out}"
 
 
-@implements(np.tensordot)
+@implements(np.tensordot, np.linalg.tensordot)
 def tensordot(a: Any, b: Any, axes: Any = 2) -> DistTensor:
     a_axes, b_axes = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
     a_axes, b_axes = (tuple(side) if np.iterable(side) else (side,) for side in (a_axes, b_axes))

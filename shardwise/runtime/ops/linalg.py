@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardwise.comm.devices import Array, array_module
-from shardwise.errors import ShardwiseError
+from shardwise.errors import ShardwiseError, UsageError
 from shardwise.layout import Shape
 from shardwise.rules import Signature
 from shardwise.runtime.dispatch import Function, lift
@@ -72,6 +72,10 @@ def _require_matrices(shape: Shape, square: bool) -> None:
         )
 
 
+def adjoint(x: Any) -> Any:
+    return x.mT.conj() if x.dtype.kind == "c" else x.mT
+
+
 def _solve_signature(a: Shape, b: Shape) -> Signature:
     _require_matrices(a, square=True)
     return Signature.parse("...nn,...nk->...nk", (a, b), whole="n")
@@ -85,8 +89,8 @@ def _solve_gradient(g: DistTensor, x: DistTensor, a: DistTensor, _: Any) -> tupl
 def _cholesky_gradient(g: DistTensor, factor: DistTensor, _: Any) -> tuple[Any]:
     # Only the lower triangle is read, so it takes the gradient of both.
     lower = _halved_lower(factor.mT @ g)
-    both = solve_op(factor.mT, solve_op(factor.mT.conj(), lower.mT).mT)
-    return (_halved_lower(both + both.mT.conj()),)
+    both = solve_op(factor.mT, solve_op(adjoint(factor), lower.mT).mT)
+    return (_halved_lower(both + adjoint(both)),)
 
 
 def _halved_lower(x: Any) -> Any:
@@ -101,8 +105,31 @@ def _eigh_gradient(g: Any, out: Any, _: Any, UPLO: str) -> tuple[Any]:
         gaps = np.where(same, np.inf, values[..., None, :] - values[..., None])
         terms.append((vectors.mT @ g_vectors) / gaps)
     both = vectors.conj() @ sum(terms[1:], terms[0]) @ vectors.mT
-    both = both + both.mT.conj()
+    both = both + adjoint(both)
     return (_halved_lower(both) if UPLO == "L" else _halved_lower(both.mT).mT,)
+
+
+def _svd_gradient(g: Any, out: Any, a: DistTensor, full_matrices: bool, compute_uv: bool) -> tuple[Any]:
+    g_u, g_s, g_vh = g if compute_uv else (None, g, None)
+    if not compute_uv or (full_matrices and a.shape[-2] != a.shape[-1]):
+        if g_u is not None or g_vh is not None:
+            raise UsageError("svd: the extra singular vectors have no gradient; pass full_matrices=False")
+        out = _svd(a, full_matrices=False, compute_uv=True)
+    u, s, vh = out
+    terms = [] if g_s is None else [u * g_s[..., None, :] @ vh]
+    if g_u is not None:
+        terms.append(_through_left_vectors(g_u.conj(), u, s) @ vh)
+    if g_vh is not None:
+        terms.append(u @ adjoint(_through_left_vectors(g_vh.mT, adjoint(vh), s)))
+    return (sum(terms[1:], terms[0]).conj(),)
+
+
+def _through_left_vectors(g: Any, u: Any, s: Any) -> Any:
+    """A turn within the span of `u`, and a move out of it. For conjugated gradients."""
+    within, row = adjoint(u) @ g, s[..., None, :]
+    # On the diagonal is a complex vector's phase, which u and v share equally.
+    gaps = np.where(np.eye(s.shape[-1], dtype=bool), 4 * row**2, row**2 - s[..., None] ** 2)
+    return u @ ((within - adjoint(within)) / gaps * row) + (g - u @ within) / row
 
 
 def _svd_shapes(m: int, n: int, *, full_matrices: bool, compute_uv: bool) -> list[Shape]:
@@ -126,7 +153,7 @@ _det = matrix_op(
 )
 _cholesky = matrix_op("cholesky", lambda m, n: [(n, n)], gradient=_cholesky_gradient, saves=("out",))
 _eigh = matrix_op("eigh", lambda m, n, UPLO: [(n,), (n, n)], gradient=_eigh_gradient, saves=("out",))
-_svd = matrix_op("svd", _svd_shapes, square=False)
+_svd = matrix_op("svd", _svd_shapes, square=False, gradient=_svd_gradient)
 
 
 @implements(np.linalg.solve)

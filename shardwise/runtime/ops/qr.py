@@ -16,13 +16,13 @@ from shardwise.layout import DistAttr, Shape, parts
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.dispatch import define_op
-from shardwise.runtime.ops.linalg import linalg_dtypes, local_linalg, matrix_op, solve_op
+from shardwise.runtime.ops.linalg import adjoint, linalg_dtypes, local_linalg, matrix_op, solve_op
 from shardwise.runtime.ops.moves import moved
 from shardwise.runtime.ops.whole_axes import never_silently_gathered
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
 
-_QRResult = type(np.linalg.qr([[1.0]]))
+_QRResult: Any = type(np.linalg.qr([[1.0]]))
 
 # Triangles that outweigh the matrix amount to gathering it, which is worth a warning above this size.
 _SMALL_BYTES = 1024**2
@@ -36,18 +36,14 @@ def _gradient(g: Any, out: Any, *_: Any) -> Any:
     if r.shape[-1] == k:
         return _tall_gradient(g_q, g_r, q, r).conj()
     beyond = q @ g_r[..., k:]
-    square = _tall_gradient(g_q + q @ r[..., k:] @ _adjoint(g_r[..., k:]), g_r[..., :k], q, r[..., :k])
+    square = _tall_gradient(g_q + q @ r[..., k:] @ adjoint(g_r[..., k:]), g_r[..., :k], q, r[..., :k])
     return np.concatenate([square, beyond], -1).conj()
 
 
 def _tall_gradient(g_q: Any, g_r: Any, q: Any, r: Any) -> Any:
-    inner = g_r @ _adjoint(r) - _adjoint(q) @ g_q
+    inner = g_r @ adjoint(r) - adjoint(q) @ g_q
     upper = (np.triu(inner) + np.triu(inner, 1)) / 2
-    return _adjoint(solve_op(r, _adjoint(g_q + q @ (upper + _adjoint(upper)))))
-
-
-def _adjoint(x: Any) -> Any:
-    return x.mT.conj() if x.dtype.kind == "c" else x.mT
+    return adjoint(solve_op(r, adjoint(g_q + q @ (upper + adjoint(upper)))))
 
 
 _qr = matrix_op(

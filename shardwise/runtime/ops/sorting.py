@@ -30,7 +30,7 @@ def _comparable(dtype: np.dtype) -> np.dtype:
 
 def _sort_gradient(g: DistTensor, _: Any, x: DistTensor, axis: int, **__: Any) -> tuple[Any]:
     places = _argsort(_argsort(x, axis=axis, kind="stable"), axis=axis, kind=None)
-    return (np.take_along_axis(g, places, axis),)  # type: ignore[call-overload]
+    return (np.take_along_axis(g, places, axis),)
 
 
 @define_op("sort", _signature, dtype=like_first, gradient=_sort_gradient, saves=(0,))
@@ -46,9 +46,9 @@ def _argsort(x: Array, *, axis: int, kind: str | None) -> Array:
     return x.argsort(axis, **({"kind": kind} if isinstance(x, np.ndarray) else {}))
 
 
-def _along(op: Any, a: DistTensor, axis: int | None, kind: str | None, stable: bool | None) -> DistTensor:
+def _along(op: Any, a: DistTensor, axis: int | None, kind: Any, stable: Any) -> DistTensor:
     try:
-        np.sort([], kind=kind, stable=stable)  # type: ignore[call-overload]
+        np.sort([], kind=kind, stable=stable)
     except ValueError as error:
         raise ArgumentError(f"{op.name}: {error}") from None
     if axis is None:

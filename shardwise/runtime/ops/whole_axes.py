@@ -12,7 +12,7 @@ from shardwise.runtime.tensor import DistTensor
 
 
 def never_silently_gathered(op: Function, name: str, *operands: DistTensor, **attrs: Any) -> Any:
-    """`op(*operands, **attrs)`. Where no other axis can take the shards, the fallback's warning and limit hold."""
+    """Call `op`. Where no other axis can take the shards, the fallback's warning and limit hold."""
     call = op.look_up(operands, None, attrs)
     if call.cost and mode.implicit_comm:
         pairs = zip(call.inputs, call.ready, strict=True)
