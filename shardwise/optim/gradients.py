@@ -11,6 +11,7 @@ from shardwise.comm.dtypes import working_dtype
 from shardwise.errors import ArgumentError, DTypeError
 from shardwise.layout import DistAttr, ProcessMesh
 from shardwise.runtime.mode import no_grad
+from shardwise.runtime.ops.creation import zeros
 from shardwise.runtime.ops.elementwise import add_n, astype, ufunc_op
 from shardwise.runtime.ops.embedding import RowGradient, is_sparse
 from shardwise.runtime.ops.moves import moved, reduced
@@ -82,9 +83,12 @@ def clip_grad_norm(params: Params, max_norm: float) -> DistTensor:
     """
     if not isinstance(max_norm, DistTensor) and not max_norm >= 0:
         raise ArgumentError(f"max_norm must not be negative, but is {max_norm!r}")
-    params = [param for param in named(params).values() if param.grad is not None]
+    given = list(named(params).values())
+    if not given:
+        raise ArgumentError("clip_grad_norm got no parameters; was a generator of them used up already?")
+    params = [param for param in given if param.grad is not None]
     if not params:
-        raise ArgumentError("no parameter has a gradient to clip; call loss.backward() first")
+        return zeros((), given[0].mesh, dtype=working_dtype(given[0].dtype), device=given[0].device)
     with no_grad():
         reduce_gradients(params, "clip_grad_norm", scatter=True)
         grads = [param.grad for param in params]

@@ -77,7 +77,7 @@ class Optimizer:
         dtype = working_dtype(param.dtype)
         numbers = live(partial(self._advance, name), (self._number_count,), dtype, param.mesh, param.device)
         ids, grad = grad.merged() if is_sparse(grad) else (None, grad)
-        home, changed = param.dist_attr, (moved(param, layout, "optimizer"), *state)
+        home, changed = param.dist_attr, (param, *state)
         spent = [index for index, tensor in enumerate(changed, 3) if tensor is not None]
         new, *new_state = self._update.consuming(spent, grad, ids, numbers, *changed, layout=layout)
         param._become(moved(new, home, "optimizer"))

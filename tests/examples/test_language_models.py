@@ -128,6 +128,22 @@ def test_bfloat16_follows_the_float32_curve(shape, load):
     assert {param.dtype for param in narrow.parameters()} == {sw.bfloat16}
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("shape", [(1, 2, 1), (2, 1, 1)])
+def test_a_compiled_step_follows_the_eager_curve(shape, load):
+    curves = []
+    for wrap in (lambda step: step, sw.compile):
+        model = load("llama", mesh_of(shape), dropout=0.2)
+        model.recomputes = True
+        optimizer = sw.optim.AdamW(model.parameters())
+        step = wrap(functools.partial(train_step, model, optimizer, micro_batches=2))
+        for count in range(4):
+            optimizer.lr = 0.01 * count
+            curves.append(step(np.roll(TOKENS, count)).numpy(everywhere=True))
+    np.testing.assert_allclose(curves[4:], curves[:4], rtol=1e-8)
+    assert step.traces < 4
+
+
 def traffic(layers, shape, **options):
     """The transfers of the forward and of the backward pass."""
     config = Config(vocabulary=23, width=16, layers=layers, heads=4, hidden=32, context=8)

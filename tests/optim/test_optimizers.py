@@ -89,6 +89,19 @@ def test_small_gradients_share_one_allreduce_and_large_ones_split_the_state(mesh
     assert optimizer.state_dict()["state"]["3"]["mean"].local.shape == (480 // mesh.size(), 100)
 
 
+@pytest.mark.ranks(3)
+def test_updating_a_part_of_a_replicated_weight_spares_its_other_names(mesh):
+    start = sample((480, 100))
+    w = sw.shard_tensor(start, mesh, requires_grad=True)
+    optimizer, before, row = AdamW([w], 0.1), w.detach(), w[0]
+    for _ in range(2):
+        give(w, start)
+        optimizer.step()
+    assert_same(w, adamw_steps(start, [start] * 2))
+    assert_same(before, start)
+    assert_same(row, start[0])
+
+
 def test_bfloat16_keeps_updates_that_are_below_its_precision(mesh):
     w = sw.ones(5, mesh, [Shard(0)], dtype=sw.bfloat16, requires_grad=True)
     optimizer = SGD([w], 2.0**-12)
@@ -120,6 +133,7 @@ def test_state_continues_on_another_mesh(mesh):
 def test_clipping_spans_layouts_and_meshes(max_norm):
     meshes = [*world_meshes(), sw.ProcessMesh([sw.world_size() - 1])]
     params = [distribute(sample((3, 2)), attr, True) for m in meshes for attr in all_layouts(m, 2, None)]
+    assert_same(clip_grad_norm(params, max_norm), 0.0)
     grads = [sample((3, 2), seed=seed) for seed in range(len(params))]
     for w, grad in zip(params, grads, strict=True):
         give(w, grad)
@@ -142,7 +156,8 @@ def test_mistakes_are_named(mesh):
         (lambda: AdamW([w]).load_state_dict(AdamW({"v": w}).state_dict()), "other parameters"),
         (lambda: SGD([w]).load_state_dict(SGD([w], momentum=0.9).state_dict()), "momentum"),
         (lambda: AdamW([w]).load_state_dict(AdamW([sw.ones(4, mesh)]).state_dict()), "shape"),
-        (lambda: clip_grad_norm([w], 1.0), "backward"),
+        (lambda: clip_grad_norm([], 1.0), "no parameters"),
+        (lambda: clip_grad_norm([w], -1.0), "negative"),
     ]:
         with pytest.raises(sw.ShardwiseError, match=message):
             call()
