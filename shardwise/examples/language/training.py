@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,19 +26,16 @@ def train_step(
     max_norm: float | None = 1.0,
 ) -> DistTensor:
     """Learn to predict each next token in `tokens`, which every rank passes whole. Returns the mean loss."""
-    if len(tokens) % micro_batches:
+    if not 0 < micro_batches <= len(tokens) or len(tokens) % micro_batches:
         raise ArgumentError(
             f"a batch of {len(tokens)} does not split into {micro_batches} equal micro-batches"
         )
     table = model.tokens.weight
     by_rows = {"dp": Shard(0)} if ranks_along(table.mesh, "dp") > 1 else None
-    inputs, targets = (
-        [
-            sw.shard_tensor(part, table.mesh, by_rows, device=table.device)
-            for part in np.split(ids, micro_batches)
-        ]
-        for ids in (tokens[:, :-1], tokens[:, 1:])
-    )
+    split = partial(sw.shard_tensor, mesh=table.mesh, placements=by_rows, device=table.device)
+    size = len(tokens) // micro_batches
+    parts = [tokens[start : start + size] for start in range(0, len(tokens), size)]
+    inputs, targets = [split(part[:, :-1]) for part in parts], [split(part[:, 1:]) for part in parts]
     loss = model.pipeline(tokens.shape[1] - 1).backward(inputs, targets, next_token_loss)
     if max_norm is not None:
         sw.optim.clip_grad_norm(optimizer.params, max_norm)
