@@ -7,10 +7,7 @@ shardwise run -n 4 -m shardwise.examples.gpt2 finetune book.txt --tp 2 --checkpo
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from operator import itemgetter
 from typing import Any
-
-import numpy as np
 
 import shardwise as sw
 from shardwise import DistTensor, ProcessMesh, nn
@@ -19,11 +16,13 @@ from shardwise.examples.language.decoder import Config, Decoder, Source
 from shardwise.examples.language.pretrained import require_settings
 
 _LAYERS = {
-    "attention_norm": "ln_1",
-    "attention.output": "attn.c_proj",
-    "mlp_norm": "ln_2",
-    "mlp.up": "mlp.c_fc",
-    "mlp.down": "mlp.c_proj",
+    "ln_1": ["attention_norm"],
+    # No even cut of the fused matrix follows the heads, so it is taken apart.
+    "attn.c_attn": ["attention.query", "attention.key", "attention.value"],
+    "attn.c_proj": ["attention.output"],
+    "ln_2": ["mlp_norm"],
+    "mlp.c_fc": ["mlp.up"],
+    "mlp.c_proj": ["mlp.down"],
 }
 
 
@@ -63,18 +62,15 @@ class GPT2(Decoder):
         )
 
     def sources(self) -> Iterator[Source]:
-        width = self.config.width
-        yield "tokens.weight", "wte.weight", DistTensor.detach
-        yield "positions.weight", "wpe.weight", DistTensor.detach
+        yield Source("wte.weight", ["tokens.weight"])
+        yield Source("wpe.weight", ["positions.weight"])
         for kind in ("weight", "bias"):
-            yield f"norm.{kind}", f"ln_f.{kind}", DistTensor.detach
+            yield Source(f"ln_f.{kind}", [f"norm.{kind}"])
             for block in range(self.config.layers):
-                for ours, theirs in _LAYERS.items():
-                    yield f"blocks.{block}.{ours}.{kind}", f"h.{block}.{theirs}.{kind}", DistTensor.detach
-                # The published matrix has q, k and v side by side, so no even cut of it follows the heads.
-                for third, ours in enumerate(("query", "key", "value")):
-                    columns = itemgetter(np.s_[..., third * width : (third + 1) * width])
-                    yield f"blocks.{block}.attention.{ours}.{kind}", f"h.{block}.attn.c_attn.{kind}", columns
+                for theirs, ours in _LAYERS.items():
+                    yield Source(
+                        f"h.{block}.{theirs}.{kind}", [f"blocks.{block}.{name}.{kind}" for name in ours]
+                    )
 
 
 if __name__ == "__main__":

@@ -16,15 +16,15 @@ from shardwise.examples.language.decoder import Config, Decoder, Source
 from shardwise.examples.language.pretrained import require_settings
 
 _LAYERS = {
-    "attention_norm": "input_layernorm",
-    "attention.query": "self_attn.q_proj",
-    "attention.key": "self_attn.k_proj",
-    "attention.value": "self_attn.v_proj",
-    "attention.output": "self_attn.o_proj",
-    "mlp_norm": "post_attention_layernorm",
-    "mlp.gate": "mlp.gate_proj",
-    "mlp.up": "mlp.up_proj",
-    "mlp.down": "mlp.down_proj",
+    "input_layernorm": "attention_norm",
+    "self_attn.q_proj": "attention.query",
+    "self_attn.k_proj": "attention.key",
+    "self_attn.v_proj": "attention.value",
+    "self_attn.o_proj": "attention.output",
+    "post_attention_layernorm": "mlp_norm",
+    "mlp.gate_proj": "mlp.gate",
+    "mlp.up_proj": "mlp.up",
+    "mlp.down_proj": "mlp.down",
 }
 
 
@@ -65,14 +65,15 @@ class Llama(Decoder):
         )
 
     def sources(self) -> Iterator[Source]:
-        yield "tokens.weight", "embed_tokens.weight", DistTensor.detach
-        yield "norm.weight", "norm.weight", DistTensor.detach
+        yield Source("embed_tokens.weight", ["tokens.weight"])
+        yield Source("norm.weight", ["norm.weight"])
         if not self.config.tied:
-            yield "head.weight", "lm_head.weight", DistTensor.detach
+            yield Source("lm_head.weight", ["head.weight"])
         for block in range(self.config.layers):
-            for ours, theirs in _LAYERS.items():
-                # Published matrices are (outputs, inputs).
-                yield f"blocks.{block}.{ours}.weight", f"layers.{block}.{theirs}.weight", DistTensor.transpose
+            for theirs, ours in _LAYERS.items():
+                yield Source(
+                    f"layers.{block}.{theirs}.weight", [f"blocks.{block}.{ours}.weight"], transposed=True
+                )
 
 
 if __name__ == "__main__":

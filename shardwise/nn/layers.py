@@ -72,7 +72,7 @@ class _Layer(Module):
 
 
 def initialize(module: Module, rng: Generator) -> None:
-    """Give the layers in `module` fresh parameters. Each rank draws only its part, and any layout the same."""
+    """Give the layers in `module` fresh parameters. Each rank draws its part; no layout changes them."""
     for _, layer in module.named_modules():
         if isinstance(layer, _Layer):
             layer._initialize(rng)

@@ -30,8 +30,8 @@ def run(tmp_path, monkeypatch, capsys):
     (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
     (tmp_path / "text.txt").write_text("\r\n".join(["w1 w2 w3"] * 20), encoding="utf-8-sig")
 
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["gpt2", *arguments, "--model", str(tmp_path)])
+    def run(command, *arguments):
+        monkeypatch.setattr(sys, "argv", ["gpt2", command, "--model", str(tmp_path), *arguments])
         main(GPT2, None)
         return capsys.readouterr().out
 
@@ -46,6 +46,8 @@ def test_a_resumed_run_has_the_same_curve_and_generates_what_it_learned(run):
     curves = [re.findall(r"step +\d+  loss .*", output) for output in (whole, halves)]
     assert curves[0] == curves[1] and len(curves[0]) == 30
     assert run("generate", "w2", "--tokens", "4", "--checkpoint", "run") == "w2 w3 w1 w2 w3\n"
+    run("export", "run", "tuned")
+    assert run("generate", "w2", "--tokens", "4", "--model", "tuned") == "w2 w3 w1 w2 w3\n"
     assert "another batch" in run(*TRAIN, "--steps", "30", "--batch", "2", "--checkpoint", "run")
 
 
@@ -57,6 +59,7 @@ def test_a_resumed_run_has_the_same_curve_and_generates_what_it_learned(run):
         (["generate", "w1", "--chat"], "ChatML"),
         (["generate", "w1", "--tp", "2"], "must divide"),
         (["generate", "w1", "--checkpoint", "nowhere"], "no such file"),
+        (["export", "run", "."], "exists already"),
         (["finetune", "text.txt"], "60 tokens, too few"),
         (["finetune", "text.txt", "--length", "17"], "at most 16"),
         ([*TRAIN, "--micro-batches", "3"], "equal micro-batches"),

@@ -4,11 +4,13 @@ import functools
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import shardwise as sw
 from shardwise.examples.gpt2 import GPT2
 from shardwise.examples.language import (
     Config,
+    export,
     generate,
     load_pretrained,
     resume,
@@ -96,9 +98,11 @@ def test_gradient_is_the_slope_of_the_reference_loss(kind, load):
     sw.cross_entropy(model(TOKENS[:, :-1]), TOKENS[:, 1:]).backward()
     direction = {name: rng.normal(size=value.shape) for name, value in weights.items()}
     params, slope = dict(model.named_parameters()), 0
-    for name, source, convert in model.sources():
-        change = convert(sw.shard_tensor(direction.get(source, direction.get(model.prefix + source)), mesh))
-        slope += params[name].grad.numpy().ravel() @ change.numpy().ravel()
+    for name, targets, transposed in model.sources():
+        change = direction.get(name, direction.get(model.prefix + name))
+        pieces = np.split(change.T if transposed else change, len(targets), axis=-1)
+        for target, piece in zip(targets, pieces, strict=True):
+            slope += params[target].grad.numpy().ravel() @ piece.ravel()
     ends = [
         reference.loss(kind, {name: weights[name] + step * direction[name] for name in weights}, TOKENS)
         for step in (1e-6, -1e-6)
@@ -142,6 +146,13 @@ def test_a_compiled_step_follows_the_eager_curve(shape, load):
             curves.append(step(np.roll(TOKENS, count)).numpy(everywhere=True))
     np.testing.assert_allclose(curves[4:], curves[:4], rtol=1e-8)
     assert step.traces < 4
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_export_gives_back_the_published_tensors(kind, load, tmp_path):
+    export(load(kind, mesh_of((1, 1, 2))), tmp_path / f"{kind}{sw.rank()}", tmp_path / "out")
+    np.testing.assert_equal(load_file(tmp_path / "out/model.safetensors"), reference.published_weights(kind))
 
 
 def traffic(layers, shape, **options):

@@ -3,7 +3,7 @@
 from shardwise.examples.language.decoder import Block, Config, Decoder
 from shardwise.examples.language.generation import generate
 from shardwise.examples.language.layouts import spread
-from shardwise.examples.language.pretrained import Tokenizer, load_pretrained
+from shardwise.examples.language.pretrained import Tokenizer, export, load_pretrained
 from shardwise.examples.language.training import resume, save_run, train_step
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "Config",
     "Decoder",
     "Tokenizer",
+    "export",
     "generate",
     "load_pretrained",
     "resume",

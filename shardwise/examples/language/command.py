@@ -14,7 +14,7 @@ import shardwise as sw
 from shardwise.examples.common import add_device_option, fail, positive, read_text, say
 from shardwise.examples.language.decoder import Decoder
 from shardwise.examples.language.generation import generate
-from shardwise.examples.language.pretrained import Tokenizer, load_pretrained
+from shardwise.examples.language.pretrained import Tokenizer, export, load_pretrained
 from shardwise.examples.language.training import resume, save_run, train_step
 
 
@@ -28,10 +28,11 @@ def parse_options(family: type[Decoder], description: str | None) -> argparse.Na
     add("--seed", type=int, default=0)
     add_device_option(shared)
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.set_defaults(dropout=None, sequence_parallel=False, fully_shard=False)
     commands = parser.add_subparsers(dest="command", required=True)
 
     writing = commands.add_parser("generate", parents=[shared], help="continue a prompt")
-    writing.set_defaults(dropout=None, sequence_parallel=False, fully_shard=False)
+    writing.set_defaults(run=write)
     add = writing.add_argument
     add("prompt")
     add("--tokens", type=positive, default=40, help="the most to add (default: %(default)s)")
@@ -39,7 +40,9 @@ def parse_options(family: type[Decoder], description: str | None) -> argparse.Na
     add("--chat", action="store_true", help="put the prompt as a question to a model tuned on ChatML")
     add("--checkpoint", type=Path, metavar="FOLDER", help="take the weights of this fine-tuning run")
 
-    add = commands.add_parser("finetune", parents=[shared], help="train on a text file").add_argument
+    training = commands.add_parser("finetune", parents=[shared], help="train on a text file")
+    training.set_defaults(run=finetune)
+    add = training.add_argument
     add("text_file", type=Path, nargs="?", help="UTF-8 text (default: Python's language reference)")
     add("--checkpoint", type=Path, metavar="FOLDER", help="save here, and resume from here if it exists")
     add("--save-every", type=positive, default=50, metavar="STEPS")
@@ -52,12 +55,17 @@ def parse_options(family: type[Decoder], description: str | None) -> argparse.Na
     add("--sequence-parallel", action="store_true", help="with --tp: split norms and residuals too")
     add("--fully-shard", action="store_true", help="split weights over the data-parallel ranks")
     add("--recompute", action="store_true", help="keep only each block's input for backward")
+
+    exporting = commands.add_parser("export", parents=[shared], help="turn a run into a Hugging Face folder")
+    exporting.set_defaults(run=publish)
+    exporting.add_argument("checkpoint", type=Path, help="the folder of a fine-tuning run")
+    exporting.add_argument("destination", type=Path, help="a new folder")
     return parser.parse_args()
 
 
 def build(family: type[Decoder], options: argparse.Namespace) -> Decoder:
     ranks = sw.world_size()
-    tp = options.tp or (max(1, ranks // options.pp) if options.command == "generate" else 1)
+    tp = options.tp or (1 if options.run is finetune else max(1, ranks // options.pp))
     if ranks % (tp * options.pp):
         fail(f"--tp {tp} times --pp {options.pp} must divide the number of ranks, which is {ranks}")
     if options.sequence_parallel and tp == 1:
@@ -110,14 +118,12 @@ def finetune(family: type[Decoder], options: argparse.Namespace) -> None:
     }
     data["text"] = hashlib.sha256(text.encode()).hexdigest()
     done = 0
-    if path and path.exists() and not (path.is_dir() and not any(path.iterdir())):
+    if path and is_taken(path):
         progress = resume(path, model, optimizer)
         done, optimizer.lr = progress["step"], options.lr
         say(f"resuming from step {done} of {path}")
         if changed := [name for name in data if progress[name] != data[name]]:
-            say(
-                f"note: the saved run had another {' and '.join(changed)}, so its curve will not continue exactly"
-            )
+            say(f"note: the saved run had another {' and '.join(changed)}, so its curve will differ")
     say(f"{len(ids):,} tokens of text, {sum(p.size for p in model.parameters()):,} parameters")
 
     windows = np.lib.stride_tricks.sliding_window_view(ids, options.length + 1)
@@ -138,10 +144,23 @@ def finetune(family: type[Decoder], options: argparse.Namespace) -> None:
     say(f"the run is in {path}" if path else "nothing was saved; give --checkpoint FOLDER to keep the result")
 
 
+def publish(family: type[Decoder], options: argparse.Namespace) -> None:
+    if is_taken(options.destination):
+        fail(f"{options.destination} exists already; name a new folder")
+    model = build(family, options)
+    resume(options.checkpoint, model)
+    export(model, options.model, options.destination)
+    say(f"wrote {options.destination}")
+
+
+def is_taken(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else path.exists()
+
+
 def main(family: type[Decoder], description: str | None) -> None:
     options = parse_options(family, description)
     try:
-        (write if options.command == "generate" else finetune)(family, options)
+        options.run(family, options)
     except ModuleNotFoundError as error:
         fail(f"{error.name} is not installed; install shardwise with the extra [examples]")
     except sw.ShardwiseError as error:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -35,8 +35,12 @@ class Config:
     end_tokens: tuple[int, ...] = ()
 
 
-Source = tuple[str, str, Callable[[DistTensor], DistTensor]]
-"""A parameter's name here, the name of a published tensor, and how that becomes the parameter's elements."""
+class Source(NamedTuple):
+    """A published tensor, and the parameters whose elements lie side by side along its last axis."""
+
+    name: str
+    params: Sequence[str]
+    transposed: bool = False
 
 
 class Block(nn.Module):

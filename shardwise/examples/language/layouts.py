@@ -35,7 +35,7 @@ def ranks_along(mesh: ProcessMesh, dim: str) -> int:
 
 
 def spread(model: Decoder, *, sequence_parallel: bool = False, fully_sharded: bool = False) -> Decoder:
-    """Lay out a new model on its mesh's dims "pp" (pipeline), "dp" (data) and "tp" (tensor), if it has them."""
+    """Lay out a new model on those of the dims "pp" (pipeline), "dp" (data) and "tp" (tensor) it has."""
     mesh = model.tokens.weight.mesh
     table: dict[str, Any] = {}
     if ranks_along(mesh, "pp") > 1:

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Mapping
+import math
+import shutil
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import shardwise as sw
 from shardwise import ProcessMesh, Shard, nn
 from shardwise.errors import ArgumentError, ShapeError
-from shardwise.examples.language.decoder import Decoder
+from shardwise.examples.language.decoder import Decoder, Source
 from shardwise.examples.language.layouts import spread
 from shardwise.io import FormatError, MissingFileError, list_tensors
+from shardwise.layout import Shape
 
-_FILES = ["config.json", "tokenizer.json", "model*.safetensors", "model.safetensors.index.json"]
+_FILES = ["config.json", "tokenizer*.json", "model*.safetensors", "model.safetensors.index.json"]
 
 
 @functools.cache
@@ -97,15 +102,43 @@ def require_settings(published: Mapping[str, Any], **supported: Any) -> None:
             raise ArgumentError(f"its {key} is {published[key]!r}, but this example supports only {value!r}")
 
 
-def _fill(model: Decoder, folder: Path) -> None:
+def _sources(model: Decoder, folder: Path) -> Iterator[tuple[Source, Shape]]:
+    """Under the names that the files use, with the shape that each has after any transposing."""
     stored, params = list_tensors(folder), dict(model.named_parameters())
-    for name, source, convert in model.sources():
-        source = model.prefix + source if model.prefix + source in stored else source
-        param = params[name]
+    for source in model.sources():
+        name = model.prefix + source.name if model.prefix + source.name in stored else source.name
+        if name not in stored:
+            raise FormatError(f"{folder} has no tensor {name}, which its config.json calls for")
+        shape = stored[name].shape
+        if math.prod(shape) != sum(params[param].size for param in source.params):
+            raise ShapeError(f"{name} has shape {shape}, which does not fit config.json")
+        yield source._replace(name=name), shape[::-1] if source.transposed else shape
+
+
+def _fill(model: Decoder, folder: Path) -> None:
+    params = dict(model.named_parameters())
+    for (name, targets, transposed), _ in _sources(model, folder):
+        first = params[targets[0]]
         # The ranks read a tensor in slabs of rows, and the reshard brings each its own part.
-        slabs = dict.fromkeys(param.dist_attr.sharded_dims, Shard(0))
-        value = convert(sw.load(folder, param.mesh, {source: slabs}, only=[source])[source])
-        if value.size != param.size:
-            raise ShapeError(f"{source} has shape {stored[source].shape}, which does not fit config.json")
-        model.load_state_dict({name: value.reshape(param.shape)}, strict=False)
+        slabs = dict.fromkeys(first.dist_attr.sharded_dims, Shard(0))
+        value = sw.load(folder, first.mesh, {name: slabs}, only=[name])[name]
+        pieces = np.split(value.T if transposed else value, len(targets), axis=-1)
+        state = {target: piece.reshape(first.shape) for target, piece in zip(targets, pieces, strict=True)}
+        model.load_state_dict(state, strict=False)
     sw.release_memory()
+
+
+def export(model: Decoder, name: str | Path, destination: Path) -> None:
+    """Write the model, which was loaded from `name`, as a Hugging Face folder. All ranks call it."""
+    folder, state, tensors = model_folder(name), model.state_dict(), {}
+    for source, shape in _sources(model, folder):
+        pieces = [state[param].reshape(*shape[:-1], -1) for param in source.params]
+        value = np.concatenate(pieces, axis=-1) if pieces[1:] else pieces[0]
+        tensors[source.name] = value.T if source.transposed else value
+    sw.save(destination / "model.safetensors", tensors)
+    if sw.rank() == 0:
+        published = json.loads((folder / "config.json").read_bytes())
+        published["dtype"] = published["torch_dtype"] = model.tokens.weight.dtype.name
+        (destination / "config.json").write_text(json.dumps(published, indent=2))
+        for path in folder.glob("tokenizer*.json"):
+            shutil.copyfile(path, destination / path.name)
