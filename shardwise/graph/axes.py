@@ -12,6 +12,8 @@ from shardwise.runtime.tensor import DistTensor
 
 # Those that touch the most bytes; more would only slow a search.
 MOST_FAMILIES = 12
+# These gather an axis that their rule keeps whole. Others, such as softmax, have a split form for it.
+_GATHERING = ("attention", "layer_norm", "rms_norm")
 
 Axis = tuple[Value, int]
 
@@ -57,6 +59,10 @@ def find_families(trace: Trace) -> list[Family]:
         for index, length in enumerate(held.spec.shape):
             if length > 1 and (held.value, index) in ties:
                 classes.setdefault(ties[held.value, index], Family()).axes.setdefault(held.tensor, index)
+    data = {held.tensor for held in trace.held[: len(trace.arguments)] if not held.value.is_parameter}
+    for axis in _gathered_axes(trace):
+        if axis in ties and data.isdisjoint(classes.get(ties[axis], Family()).axes):
+            classes.pop(ties[axis], None)
     for node, group in groups:
         if (found := classes.get(ties[group[0]])) is not None:
             found.nodes.add(node)
@@ -75,3 +81,11 @@ def find_families(trace: Trace) -> list[Family]:
             family.nbytes += found.nbytes
     everything = [family for families in alike.values() for family in families]
     return sorted(everything, key=lambda family: -family.nbytes)[:MOST_FAMILIES]
+
+
+def _gathered_axes(trace: Trace) -> Iterator[Axis]:
+    """Splitting parameters along these would only make a worse form of full sharding."""
+    for node in trace.program.nodes:
+        if node.name in _GATHERING:
+            for value, factors in zip(node.operands, node.signature().inputs, strict=False):
+                yield from ((value, axis) for axis, factor in enumerate(factors or ()) if factor is None)

@@ -137,9 +137,8 @@ class Program:
 
         lines = [f"{labels[v]} = {self.names.get(v, 'input')} : {v.spec}" for v in self.inputs]
         for node in self.nodes:
-            options = [f"{name}={value}" for name, value in node.attrs.items() if not node.is_reshard]
             moves = [text for _, transfer in node.call.transfers for text in _described(transfer)]
-            arguments = ", ".join(listed(node.operands) + options)
+            arguments = ", ".join(listed([o for o in node.operands if o is not None]) + _options(node))
             lines.append(
                 f"{', '.join(listed(node.results))} = {node.name}({arguments})"
                 f" : {', '.join(str(value.spec) for value in node.results)}"
@@ -149,6 +148,13 @@ class Program:
 
     def __repr__(self) -> str:
         return f"<program of {len(self.nodes)} ops>"
+
+
+def _options(node: Node) -> list[str]:
+    if node.name != node.call.op.name:
+        return ["trans_x=True"]
+    shown = {name: value for name, value in node.attrs.items() if name not in ("cause", "specs")}
+    return [f"{name}={value}" for name, value in shown.items()]
 
 
 def _described(transfer: Transfer) -> list[str]:

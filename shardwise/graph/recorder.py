@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from shardwise.comm.log import user_source
 from shardwise.graph.arrays import PlainArguments
 from shardwise.graph.program import Node, Value, expand, internal_op, local_node
@@ -99,7 +97,7 @@ class Recorder:
     def follow_constants(self) -> list[Any]:
         """Read arrays anew for each run, as eager mode would, unless the function itself changed them."""
         for value, array, snapshot in self.constants:
-            if isinstance(array, np.ndarray) and array.tobytes() == snapshot.tobytes():
+            if array.tobytes() == snapshot.tobytes():
                 self.feeds[value] = array.view
         return [array for _, array, _ in self.constants]
 

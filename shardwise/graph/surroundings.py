@@ -23,6 +23,14 @@ _LONGEST_LIST_OF_SETTINGS = 8
 Reader = Callable[[], Any]
 
 
+class _Word(NamedTuple):
+    """A variable, attribute or constant key that code uses."""
+
+    key: Any
+    is_global: bool
+    is_in_increment: bool
+
+
 class _Variable(NamedTuple):
     name: str
     key: Any
@@ -45,8 +53,8 @@ class _Variable(NamedTuple):
 class Surroundings:
     """A program stays valid while the variables that it may depend on hold what they did before tracing.
 
-    Those are the ways to each tensor and array that it used, flags such as `training`, and the numbers and
-    strings that the function's code names, except for counters that it only adds to.
+    Those are the ways to each tensor and array that it used, flags such as `training`, and the numbers, strings
+    and arrays that the function's code names, except for counters that it only adds to.
     """
 
     def __init__(self, roots: dict[str, Any]) -> None:
@@ -86,7 +94,7 @@ class Surroundings:
         return next((variable.name for variable in self._variables if not variable.is_unchanged()), None)
 
     def _is_setting(self, variable: _Variable) -> bool:
-        if not isinstance(variable.value, _NUMBERS) or variable.key not in self._words:
+        if not isinstance(variable.value, (np.ndarray, *_NUMBERS)) or variable.key not in self._words:
             return False
         # An index such as 0 says little by itself: what counts is whether code reads the list.
         word = variable.holder.key if type(variable.key) is int and variable.holder else variable.key
@@ -130,14 +138,14 @@ class Surroundings:
     def _variables_of(self, function: FunctionType) -> Iterator[tuple[str, Any, Reader]]:
         code, scope = function.__code__, function.__globals__
         words = _words_in(code)
-        self._words.update(word for word, _ in words)
-        self._read_words.update(word for word, is_increment in words if not is_increment)
+        self._words.update(word.key for word in words)
+        self._read_words.update(word.key for word in words if not word.is_in_increment)
         self._queue += [("default", value, None) for value in function.__defaults__ or ()]
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             # A cell is empty until its variable is first assigned.
             if gc.get_referents(cell):
                 yield name, name, partial(getattr, cell, "cell_contents")
-        for name in dict(words):
+        for name in dict.fromkeys(word.key for word in words if word.is_global):
             if name in scope:
                 yield name, name, partial(scope.__getitem__, name)
 
@@ -152,17 +160,16 @@ class Surroundings:
 
 
 @lru_cache(maxsize=1024)
-def _words_in(code: CodeType) -> tuple[Any, ...]:
-    """The variables, attributes and constant keys that code uses, each with whether it is in `x += y`."""
-    words: list[Any] = []
-    steps = list(dis.get_instructions(code))
-    increments = {step.positions.lineno for step in steps if step.argrepr == "+=" and step.positions}
-    for step in steps:
+def _words_in(code: CodeType) -> tuple[_Word, ...]:
+    words: list[_Word] = []
+    steps = [(step, step.positions and step.positions.lineno) for step in dis.get_instructions(code)]
+    increments = {line for step, line in steps if step.argrepr == "+="}
+    for step, line in steps:
         if isinstance(step.argval, CodeType):
             words += _words_in(step.argval)
         elif step.opname.startswith(("LOAD_", "STORE_ATTR")) and isinstance(step.argval, str | int):
-            words.append((step.argval, step.positions is not None and step.positions.lineno in increments))
-    return tuple(words)
+            words.append(_Word(step.argval, step.opname == "LOAD_GLOBAL", line in increments))
+    return tuple(dict.fromkeys(words))
 
 
 def _is_library(definition: Any) -> bool:

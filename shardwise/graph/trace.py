@@ -81,7 +81,8 @@ class Trace:
 
     def abandon(self) -> None:
         """For a trace that will never run. State that the function made on first use gets its first value."""
-        if any(type(held.block) is Value for held in self._recorder.held.values()):
+        has_data = {type(held.block) is not Value for held in self._recorder.held.values()}
+        if has_data != {True}:
             return
         filled = {
             node.output: node for node in self._recorder.nodes if node.name == "full" and not node.inputs

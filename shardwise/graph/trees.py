@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -51,7 +52,7 @@ def _structure(tree: Any, kinds: Any, leaves: list[Any]) -> Any:
     kind = type(tree)
     if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(kind, "_make")):
         return kind, None, tuple([_structure(item, kinds, leaves) for item in tree])
-    if kind is dict:
+    if kind is dict or kind is OrderedDict:
         return kind, tuple(tree), tuple([_structure(item, kinds, leaves) for item in tree.values()])
     if dataclasses.is_dataclass(kind):
         names, before = tuple(field.name for field in dataclasses.fields(kind)), len(leaves)
@@ -74,8 +75,8 @@ def unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
         return getattr(kind, "_make", kind)(items)
     if kind is RowGradient:
         return RowGradient(items[0], names)
-    if kind is dict:
-        return dict(zip(names, items, strict=True))
+    if issubclass(kind, dict):
+        return kind(zip(names, items, strict=True))
     made = object.__new__(kind)
     for name, item in zip(names, items, strict=True):
         object.__setattr__(made, name, item)

@@ -1,5 +1,5 @@
 import dataclasses
-import warnings
+import functools
 
 import numpy as np
 import pytest
@@ -7,6 +7,8 @@ import pytest
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard
 from shardwise.errors import IndexingError, UsageError
+from shardwise.examples.gpt2 import GPT2
+from shardwise.examples.language import Config, spread, train_step
 from tests.support import assert_same, distribute, sample, world_meshes
 
 pytestmark = pytest.mark.ranks(1, 4)
@@ -322,7 +324,7 @@ def test_the_log_names_the_traced_line_and_modes_are_respected(mesh):
 def test_misuse():
     with pytest.raises(TypeError, match="takes a function"):
         sw.compile(3)
-    with pytest.raises(UsageError, match="before the first call"), warnings.catch_warnings():
+    with pytest.raises(UsageError, match="before the first call"):
         _ = sw.compile(abs).program
 
 
@@ -360,3 +362,25 @@ def test_a_learning_rate_that_the_step_sets_is_followed(mesh):
     for lr in rates:
         step(lr)
     assert_same(w, sample((5,)) - sum(rates))
+
+
+def test_a_rebound_array_is_followed_even_through_numpy(mesh):
+    w, batch = sharded(mesh, (5,), 0), None
+    fn = sw.compile(lambda: w + np.cumsum(batch))
+    for seed in range(2):
+        batch = sample((5,), seed=seed)
+        assert_same(fn(), sample((5,)) + np.cumsum(batch))
+
+
+def test_a_language_model_with_recomputation_and_micro_batches():
+    size = sw.world_size()
+    mesh = sw.init_mesh((2, 2) if size == 4 else (1, 1), ("pp", "tp"))
+    config = Config(vocabulary=17, width=8, layers=2, heads=2, hidden=12, context=5, residual_dropout=0.1)
+    losses = []
+    for wrap in (lambda fn: fn, sw.compile):
+        model = spread(GPT2(config, mesh, dtype=np.float64))
+        model.recomputes = True
+        step = wrap(functools.partial(train_step, model, sw.optim.AdamW(model.parameters()), micro_batches=2))
+        losses.append([step(sample((4, 6), int, seed)).numpy(everywhere=True) for seed in range(4)])
+    np.testing.assert_allclose(*losses, rtol=1e-9)
+    assert step.traces <= 2 and step.program.op_counts["fused_linear_param_grad_add"] >= 6 * config.layers

@@ -210,13 +210,12 @@ def test_a_layers_output_plus_a_residual_is_left_alone(mesh):
 
 
 def test_every_layout_gives_the_same_values(mesh):
-    step = sw.compile(lambda x, dout, dw, db: (dw + x.T @ dout, db + dout.sum(0)))
     matrices = list(all_layouts(mesh, 2))
     rng = np.random.default_rng(0)
     for _ in range(40):
         attrs = [matrices[index] for index in rng.integers(0, len(matrices), 3)]
         attrs.append(list(all_layouts(mesh, 1))[rng.integers(3)])
-        step._traces_in_a_row = 0
+        step = sw.compile(lambda x, dout, dw, db: (dw + x.T @ dout, db + dout.sum(0)))
         dw, db = step(*map(distribute, (X, DOUT, DW, DB), attrs))
         assert_same(dw, DW + X.T @ DOUT)
         assert_same(db, DB + DOUT.sum(0))
