@@ -68,7 +68,7 @@ class _Simulation:
         for index, array in self.arrays.items():
             specs[index] = TensorSpec(array.shape, DistAttr.replicated(alone, array.ndim), array.dtype)
         self.call = op.work_out(specs, None, attrs)
-        self.signature = op.rule.signature([spec and spec.shape for spec in self.call.inputs], attrs)
+        self.signature = op.rule.signature([None if s is None else s.shape for s in self.call.inputs], attrs)
         try:
             self.expected = self._run(self.signature, alone, Choice())
         except _Mismatch as mismatch:
@@ -79,10 +79,12 @@ class _Simulation:
         jobs: list[Any] = sorted(factors_of(signature.inputs), key=str)
         for inputs in signature.linear:
             if all(index in self.arrays for index in inputs):
-                kinds = REDUCERS if signature.only_moves else [signature.reduction]
-                jobs += [Carry(inputs, kind) for kind in kinds]
+                passing = REDUCERS if signature.only_moves else [signature.reduction]
+                jobs += [Carry(inputs, kind) for kind in passing]
         longest = max(max(array.shape, default=1) for array in self.arrays.values())
-        plans = [((size,), (job,)) for job in jobs for size in sorted({2, 3, min(longest, 64) + 1})]
+        plans: list[tuple[Any, Any]] = [
+            ((size,), (job,)) for job in jobs for size in sorted({2, 3, min(longest, 64) + 1})
+        ]
         plans += [((2, 2), pair) for pair in itertools.combinations_with_replacement(jobs, 2)]
         for shape, chosen in plans:
             carries = {dim: job for dim, job in enumerate(chosen) if isinstance(job, Carry)}
@@ -192,7 +194,7 @@ def _assembled(spec: TensorSpec, blocks: list[Any]) -> np.ndarray:
                 f"declare {spec.dtype}{list(spec.local_shape(rank))}"
             )
         place = (mesh.index(rank, layout.partial), spec.box(rank))
-        region = terms[(place[0], *box_slices(place[1]), ...)]
+        region = terms[place[0], ...][(*box_slices(place[1]), ...)]
         if place in filled and region.tobytes() != block.tobytes():
             raise _Mismatch("ranks that should hold replicas of an output get different values")
         region[...] = block
@@ -228,5 +230,5 @@ def _loosened(signature: Signature) -> Iterator[tuple[str, Signature]]:
             return tuple("freed" if axis == len(axes) - back else factor for axis, factor in enumerate(axes))
 
         if freed(signature.inputs[0]) != signature.inputs[0]:
-            inputs, outputs = tuple(map(freed, signature.inputs)), tuple(map(freed, signature.outputs))
-            yield f"axis {-back} need not stay whole", replace(signature, inputs=inputs, outputs=outputs)
+            taken, given = tuple(map(freed, signature.inputs)), tuple(map(freed, signature.outputs))
+            yield f"axis {-back} need not stay whole", replace(signature, inputs=taken, outputs=given)

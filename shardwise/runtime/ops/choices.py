@@ -13,6 +13,7 @@ from shardwise.runtime.dispatch import Function, lift
 from shardwise.runtime.ops.creation import zeros_for
 from shardwise.runtime.ops.elementwise import elementwise, probed
 from shardwise.runtime.ops.ufunc_gradients import masked
+from shardwise.runtime.ops.writing import write
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
 
@@ -84,7 +85,7 @@ def _nan_to_num_function(
     if any(np.ndim(value) for value in (nan, posinf, neginf)):
         return NotImplemented
     result = _nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)
-    return result if copy else np.positive(result, out=x)
+    return result if copy else write(x, result, "nan_to_num")
 
 
 _real = _local("real", ((0,),), saves=(), gradient=lambda g, _, x: (g.astype(x.dtype),))

@@ -31,7 +31,7 @@ def _histogram_signature(
 ) -> Signature:
     axes = _counted_axes(a, weights)
     inputs = (*axes, None if edges is None else (None,), low, high)
-    owed = (frozenset(axes[0]), frozenset())
+    owed: tuple[frozenset[Any], ...] = (frozenset(axes[0]), frozenset())
     return Signature(inputs, ((None,), (None,)), ((bins,), (bins + 1,)), reduced=owed)
 
 
@@ -89,7 +89,7 @@ def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, we
     edges = edges.detach()
     if density:
         counts = reduced(counts, "histogram")
-        counts = counts / astype(np.diff(edges), float) / counts.sum()  # type: ignore[arg-type]
+        counts = counts / astype(np.diff(edges), float) / counts.sum()
     return counts, edges
 
 

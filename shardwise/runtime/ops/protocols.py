@@ -75,10 +75,13 @@ def _with_options(
         loop = ufunc.resolve_dtypes((*kinds, *(None,) * ufunc.nout), casting=casting, **chosen)
     except TypeError as error:
         raise DTypeError(f"{ufunc.__name__}: {error}") from None
-    operands = [
-        astype(x, kind) if isinstance(x, DistTensor) else as_tensor(np.asarray(x, kind), model)
-        for x, kind in zip(inputs, loop, strict=False)
-    ]
+    if signature is None and any(isinstance(x, DistTensor) for x in inputs):
+        operands = list(inputs)
+    else:
+        operands = [
+            astype(x, kind) if isinstance(x, DistTensor) else as_tensor(np.asarray(x, kind), model)
+            for x, kind in zip(inputs, loop, strict=False)
+        ]
     if where is True:
         return ufunc_op(ufunc)(*operands)
 
@@ -86,7 +89,9 @@ def _with_options(
     require_cast(mask.dtype, np.dtype(bool), "safe", f"where= of {ufunc.__name__}")
     # Elements that are left out must not raise, warn or spoil a gradient, so harmless ones stand in.
     stand_in = 0 if ufunc is np.arctanh else 1
-    result = ufunc_op(ufunc)(*(np.where(mask, x, x.dtype.type(stand_in)) for x in operands))
+    result = ufunc_op(ufunc)(
+        *(np.where(mask, x, x.dtype.type(stand_in)) if isinstance(x, DistTensor) else x for x in operands)
+    )
     parts = []
     for part, target in zip(result if ufunc.nout > 1 else [result], targets, strict=True):
         if target is not None:

@@ -47,7 +47,7 @@ def _spread_signature(g: Shape, *, shape: Shape, axis: tuple[int, ...]) -> Signa
 
 @define_op(
     "spread", _spread_signature, dtype=like_first, saves=(),
-    gradient=lambda g, _, x, shape, axis: (sum(g, axis, keepdims=x.ndim == len(shape)),),
+    gradient=lambda g, _, x, shape, axis: (g.sum(axis, keepdims=x.ndim == len(shape)),),
 )  # fmt: skip
 def _spread(g: Array, *, shape: Shape, axis: tuple[int, ...], site: Site) -> Array:
     flat = [1 if a in axis else length for a, length in enumerate(site.shape)]
@@ -68,7 +68,7 @@ def selected(a: Any, where: Any, neutral: Any) -> DistTensor:
     require_cast(where.dtype, np.dtype(bool), "safe", "where=")
     if np.broadcast_shapes(a.shape, where.shape) != a.shape:
         raise ShapeError(f"where= has shape {where.shape}, which does not broadcast to {a.shape}")
-    return masked(a, where) if neutral == 0 else np.where(where, a, a.dtype.type(neutral))  # type: ignore[return-value]
+    return masked(a, where) if neutral == 0 else np.where(where, a, a.dtype.type(neutral))
 
 
 def _sum_dtype(x: Array, *, dtype: Any = None, **_: Any) -> np.dtype:

@@ -66,7 +66,7 @@ def _scan_op(name: str, reduction: str, gradient: Callable[..., Any] | None, sav
         if not x.size:
             return result
         ufunc = REDUCERS[reduction]
-        run = ufunc.accumulate if xp is np else getattr(xp, name, partial(_by_doubling, ufunc))
+        run: Any = ufunc.accumulate if xp is np else getattr(xp, name, partial(_by_doubling, ufunc))
         if reverse:
             result[...] = xp.flip(run(xp.flip(x, axis), axis=axis, dtype=dtype), axis)
         else:

@@ -152,7 +152,7 @@ implements(np.nanstd)(_spread_handler(root=True, skip_nan=True))
 
 @implements(np.linalg.vector_norm)
 def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> DistTensor:
-    x, axis = astype(x, mean_dtype(x)), normalize_axes(axis, x.ndim)
+    x, axis = x if x.dtype.kind in "fc" else astype(x, float), normalize_axes(axis, x.ndim)
     if isinstance(ord, str):
         raise ArgumentError(f"{ord!r} is not the order of a vector norm; give a number")
     if ord is None or ord == 2:

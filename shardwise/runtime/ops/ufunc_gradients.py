@@ -25,10 +25,11 @@ Table = dict[str, tuple[Callable[..., Any] | None, ...]]
 _LN2, _LN10, _ROOT_PI = math.log(2), math.log(10), math.sqrt(math.pi)
 
 
-@define_op(
-    "masked", "...,...->...", linear=((0,),), dtype=like_first, saves=(1,),
-    gradient=lambda g, _, x, keep: (masked(g, keep), None),
-)  # fmt: skip
+def _masked_gradient(g: Any, _: Any, x: Any, keep: Any) -> tuple[Any, None]:
+    return masked(g, keep), None
+
+
+@define_op("masked", "...,...->...", linear=((0,),), dtype=like_first, saves=(1,), gradient=_masked_gradient)
 def masked(x: Array, keep: Array) -> Array:
     """`x` where `keep`, else 0. Unlike a product it drops infinities; unlike `where` it passes partials."""
     return array_module(x).where(keep, x, x.dtype.type(0))
