@@ -128,9 +128,7 @@ def _stages(transfer: Transfer) -> tuple[_Reduce | _Exchange, ...]:
     start = source.with_partial(kept & set(source.partial), source.reduction)
     if not owed:
         return () if plain and start is target else (_Exchange(transfer, start),)
-    middle = start
-    if transfer.held is None:
-        middle = _after_reduction(transfer.source.shape, start, owed, target, plain and same_grid)
+    middle = start if transfer.held else _after_reduction(transfer, start, owed, plain and same_grid)
     reduction = _Reduce(transfer, middle, owed)
     return (reduction,) if plain and middle is target else (reduction, _Exchange(transfer, middle))
 
@@ -140,9 +138,10 @@ def _same_grid(source: DistAttr, target: DistAttr) -> bool:
 
 
 def _after_reduction(
-    shape: Shape, start: DistAttr, owed: tuple[int, ...], target: DistAttr, towards_target: bool
+    transfer: Transfer, start: DistAttr, owed: tuple[int, ...], towards_target: bool
 ) -> DistAttr:
     """Where the reduction leaves the data: cut as finely as the target allows, since cutting is free."""
+    shape, target = transfer.source.shape, transfer.target
     mapping = list(start.dims_mapping)
     if towards_target:
         taken = {*start.sharded_dims, *start.partial}
@@ -154,9 +153,15 @@ def _after_reduction(
     if not unscattered or not shape or (arrived and unscattered == owed):
         return middle
     # An exchange follows anyway, so each element is reduced on one rank only.
-    longest = max(range(len(shape)), key=lambda axis: shape[axis] / middle.part_count(axis))
-    mapping[longest] += unscattered
-    return start.with_mapping(mapping)
+    # Of the axes that are long enough to share that work, take the one that leaves the least to exchange.
+    lengths = [length // middle.part_count(axis) for axis, length in enumerate(shape)]
+    enough = min(max(lengths), start.mesh.count(unscattered))
+    options = [
+        start.with_mapping([*mapping[:axis], mapping[axis] + unscattered, *mapping[axis + 1 :]])
+        for axis, length in enumerate(lengths)
+        if length >= enough
+    ]
+    return min(options, key=lambda option: _Exchange(transfer, option).total)
 
 
 def _effective(attr: DistAttr) -> tuple[tuple[int, ...], ...]:
@@ -258,7 +263,11 @@ class _Exchange:
             dims = tuple(range(source.mesh.ndim))
             if source.mesh.size() == 1 and target.mesh.size() > 1:
                 return ("scatter" if any(_effective(target)) else "broadcast"), dims
-            return ("all_to_all" if set(source.mesh.ranks) == set(target.mesh.ranks) else "send_recv"), dims
+            if set(source.mesh.ranks) != set(target.mesh.ranks):
+                return "send_recv", dims
+            all_differ = source.mesh.count(source.sharded_dims) == source.mesh.size()
+            all_want_all = not (any(_effective(target)) or self.fill or self.transfer.wanted)
+            return ("all_gather" if all_differ and all_want_all else "all_to_all"), dims
         crossed: list[int] = []
         gathers = self.fill is None
         for axis, (old, new) in enumerate(zip(_effective(source), _effective(target), strict=True)):

@@ -172,6 +172,23 @@ def test_becoming_partial_is_free(old):
     assert transfer_cost(Transfer(source, DistAttr(mesh, [-1, -1], [0, 1]))) == 0
 
 
+@pytest.mark.parametrize(
+    ("old", "owed", "new", "expected"),
+    [
+        ([0, 1], [], [-1, -1], ["all_gather"]),
+        ([0, -1], [], [-1, -1], ["all_to_all"]),
+        ([-1, -1], [0, 1], [-1, 0], ["reduce_scatter"]),
+        ([-1, -1], [0, 1], [0, -1], ["reduce_scatter"]),
+        ([[0, 1], -1], [], [0, -1], []),
+    ],
+    ids=str,
+)
+def test_the_same_ranks_in_another_shape_take_no_detour(old, owed, new, expected):
+    source, target = DistAttr(grid_mesh((2, 2)), old, owed), DistAttr(grid_mesh((4,)), new)
+    for plan in check((12, 8), source, target).values():
+        assert [step.kind for step in plan if step.kind != "local"] == expected
+
+
 def test_free_slicing_comes_before_the_reduction():
     mesh = grid_mesh((2, 4))
     for plan in check((8, 8), DistAttr(mesh, [-1, -1], [0]), DistAttr(mesh, [1, -1])).values():

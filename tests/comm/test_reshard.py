@@ -146,7 +146,9 @@ def test_peak_memory_is_the_target_and_one_packing_buffer_each_way():
     mesh, shape = sw.init_mesh((2, 2)), (512, 512)
     pairs = list(itertools.product(all_layouts(mesh, 2), repeat=2))
     for source, target in random.Random(0).sample(pairs, 60):
-        x = sw.from_local(np.ones(sw.TensorSpec(shape, source).local_shape(sw.rank())), mesh, source, shape=shape)
+        x = sw.from_local(
+            np.ones(sw.TensorSpec(shape, source).local_shape(sw.rank())), mesh, source, shape=shape
+        )
         sw.release_memory()
         tracemalloc.start()
         try:

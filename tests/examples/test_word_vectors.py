@@ -69,7 +69,9 @@ def test_it_learns_which_words_are_alike(train, tmp_path):
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("text", ["one two three four five six seven", "echo " * 9], ids=["short", "one word"])
+@pytest.mark.parametrize(
+    "text", ["one two three four five six seven", "echo " * 9], ids=["short", "one word"]
+)
 def test_texts_that_leave_ranks_without_rows(train, tmp_path, text):
     path = tmp_path / f"text{sw.rank()}"
     path.write_text(text)
@@ -120,7 +122,11 @@ def test_a_bad_file_is_named_with_the_cause(train, tmp_path, content, message):
 def test_saving_is_checked_before_training_and_never_replaces_the_text(train, tmp_path):
     text = tmp_path / "text"
     text.write_text("some words")
-    for target, message in [(text, "overwrite"), (tmp_path, "file name"), (tmp_path / "no" / "file", "folder")]:
+    for target, message in [
+        (text, "overwrite"),
+        (tmp_path, "file name"),
+        (tmp_path / "no" / "file", "folder"),
+    ]:
         with pytest.raises(SystemExit, match=message):
             train(text, "--save", target)
     assert text.read_text() == "some words"

@@ -60,7 +60,9 @@ def test_large_products_and_their_accumulated_gradients(mesh, dtype, trans_y):
     x, w, g = (np.sign(sample(shape).round()) for shape in ((3, 20, 96), (96, 100), (3, 20, 100)))
     for x_placement, w_placement in itertools.product((Shard(1), Shard(2)), (Shard(0), Shard(1))):
         left = sw.shard_tensor(x.astype(dtype), mesh, [x_placement])
-        right = sw.shard_tensor((w.T if trans_y else w).astype(dtype), mesh, [w_placement], requires_grad=True)
+        right = sw.shard_tensor(
+            (w.T if trans_y else w).astype(dtype), mesh, [w_placement], requires_grad=True
+        )
         for _ in range(2):
             result = sw.matmul(left, right, trans_y=trans_y)
             result.backward(g.astype(dtype))

@@ -162,7 +162,13 @@ def test_python_conversions_see_the_whole_value(mesh):
     x = sw.shard_tensor(np.arange(4), mesh, [Shard(0)])
     total = x.sum()
     assert (total.item(), float(total), int(total), bool(total), f"{total:03d}") == (6, 6.0, 6, True, "006")
-    assert (len(x), x.tolist(), [int(v) for v in x], 3 in x, "abcdefg"[total]) == (4, [0, 1, 2, 3], [0, 1, 2, 3], True, "g")
+    assert (len(x), x.tolist(), [int(v) for v in x], 3 in x, "abcdefg"[total]) == (
+        4,
+        [0, 1, 2, 3],
+        [0, 1, 2, 3],
+        True,
+        "g",
+    )
     assert "shape=(4,), dtype=int64, placements=[Shard(0)]" in repr(x)
     assert total.placements == [Partial()]
 

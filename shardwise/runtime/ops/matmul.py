@@ -150,7 +150,7 @@ def fused_linear_param_grad_add(
     multi_precision: bool = False,
     has_bias: bool = True,
 ) -> tuple[DistTensor, DistTensor | None]:
-    """(dweight + x.T @ dout, dbias + dout.sum(0) or None), with leading axes flattened. Changes no argument."""
+    """(dweight + x.T @ dout, dbias + dout.sum(0) or None), leading axes flattened. Changes no argument."""
     operands = lift((x, dout, dweight, dbias if has_bias else None), fused_op.name)
     model = next(operand for operand in operands if isinstance(operand, DistTensor))
     x, dout, dweight, dbias = (None if o is None else as_tensor(o, model) for o in operands)
