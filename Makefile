@@ -16,7 +16,7 @@ endif
 # An existing environment need not have the package installed.
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: demo test test-openmpi test-install test-gpu lint format bench bench-gpu clean
+.PHONY: demo test test-openmpi test-install test-gpu lint format bench bench-memory bench-gpu check-models clean
 
 demo: $(call needs,mpich)
 	$(PYTHON) -m shardwise run -n $(RANKS) -m shardwise.examples.word_vectors $(ARGS)
@@ -46,6 +46,13 @@ format: $(call needs,dev)
 
 bench: $(call needs,mpich bench)
 	$(PYTHON) -m benchmarks $(ARGS)
+
+bench-memory: $(call needs,mpich)
+	$(PYTHON) -m benchmarks.sharded_memory $(ARGS)
+
+# Downloads two small pretrained models.
+check-models: $(call needs,mpich examples bench)
+	$(PYTHON) -m benchmarks.real_models $(ARGS)
 
 bench-gpu: $(call needs,mpich $(CUDA))
 	$(PYTHON) benchmarks/gpu.py $(ARGS)

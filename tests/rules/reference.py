@@ -45,8 +45,8 @@ def softmax(x, *, axis=-1, **_):
     return [np.exp(x) / np.exp(x).sum(axis, keepdims=True)]
 
 
-def layer_norm(x, scale, bias, *, begin_norm_axis, **_):
-    rows = x.reshape(*x.shape[:begin_norm_axis], -1)
+def layer_norm(x, scale, bias, *, axis, **_):
+    rows = x.reshape(*x.shape[:axis], -1)
     mean, variance = rows.mean(-1), rows.var(-1)
     out = (rows - mean[..., None]) / np.sqrt(variance[..., None] + 1) * scale.ravel() + bias.ravel()
     return [out.reshape(x.shape), mean, variance]

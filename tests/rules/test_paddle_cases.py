@@ -24,7 +24,7 @@ def translated(case):
     if name == "sum":
         return {"axis": tuple(attrs["axis"]) or None, "keepdims": attrs["keepdim"]}
     if name == "layer_norm":
-        return {"eps": attrs["epsilon"], "begin_norm_axis": attrs["begin_norm_axis"]}
+        return {"eps": attrs["epsilon"], "axis": attrs["begin_norm_axis"]}
     if name == "transpose":
         return {"axes": attrs["perm"]}
     if name == "reshape":
