@@ -163,3 +163,9 @@ def test_dropout_of_nothing_and_of_everything():
     assert_same(sw.dropout(x, 0), [1, np.inf])
     with np.errstate(invalid="ignore"):
         assert_same(sw.dropout(x, 1, rng=rng), [0.0, 0.0])
+
+
+def test_a_plain_array_mixes_in_beside_a_weight():
+    array, weight = sample((1, 3)), sw.ones(3, sw.init_mesh(), dtype=float)
+    assert_same(sw.layer_norm(array, weight), normalized(array))
+    assert_same(sw.rms_norm(array[0], weight, eps=1e-5), normalized(array[0], centered=False))

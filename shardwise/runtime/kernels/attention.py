@@ -14,7 +14,7 @@ import numpy as np
 
 from shardwise.comm.devices import Array, array_module
 from shardwise.runtime.kernels.activations import peak, softmax_gradient, widened
-from shardwise.runtime.kernels.products import product
+from shardwise.runtime.kernels.products import matmul
 from shardwise.runtime.kernels.tuning import tunable
 
 
@@ -28,31 +28,26 @@ def _grouped(x: Array, k: Array) -> Array:
     return widened(x).reshape(batch, k.shape[1], heads // k.shape[1] * length, size)
 
 
-def _times(x: Array, y: Array) -> Array:
-    return product(x, y, dtype=x.dtype)
-
-
 def _against(x: Array, k: Array) -> Array:
-    return _times(_grouped(x, k), k.swapaxes(2, 3)).reshape(*x.shape[:3], k.shape[2])
+    return matmul(_grouped(x, k), widened(k), trans_y=True).reshape(*x.shape[:3], k.shape[2])
 
 
 def _mix(weights: Array, v: Array) -> Array:
-    return _times(_grouped(weights, v), v).reshape(*weights.shape[:3], v.shape[3])
+    return matmul(_grouped(weights, v), widened(v)).reshape(*weights.shape[:3], v.shape[3])
 
 
 @tunable(work=lambda *_: 0)
 def weigh(scores: Array, mask: Array, *, scale: float, diagonal: int | None) -> Array:
-    """The masked softmax of `scores`, which are overwritten. A query that sees no key has weights of zero."""
+    """The masked softmax of `scores`, which may be overwritten. A query that sees no key gets zeros."""
     xp, (queries, keys) = array_module(scores), scores.shape[2:]
     scores *= scale
-    if mask is not None and mask.dtype == bool:
-        xp.copyto(scores, -np.inf, where=~mask)
+    if mask is not None and mask.dtype.kind == "b":
+        scores = xp.where(mask, scores, -np.inf)
     elif mask is not None:
         scores += widened(mask)
     if diagonal is not None and diagonal < keys - 1:
-        xp.copyto(scores, -np.inf, where=~xp.tri(queries, keys, diagonal, bool))
-    with np.errstate(over="ignore"):
-        scores -= peak(scores, axis=(3,))
+        scores = xp.where(xp.tri(queries, keys, diagonal, bool), scores, -np.inf)
+    scores -= peak(scores, axis=(3,))
     np.exp(scores, out=scores)
     # A row's sum is at least the 1 of its largest score, unless it is 0.
     scores /= np.maximum(scores.sum(axis=3, keepdims=True), 1)
@@ -83,8 +78,8 @@ def attend_gradient(
     dscores = _through_softmax(weights, g, v, keep)
     dscores *= scale
     kept = weights if keep is None else weights * keep
-    dk = _times(_grouped(dscores, k).swapaxes(2, 3), _grouped(q, k))
-    return _mix(dscores, k), dk, _times(_grouped(kept, v).swapaxes(2, 3), _grouped(g, v))
+    dk = matmul(_grouped(dscores, k).swapaxes(2, 3), _grouped(q, k))
+    return _mix(dscores, k), dk, matmul(_grouped(kept, v).swapaxes(2, 3), _grouped(g, v))
 
 
 def scores_gradient(

@@ -25,18 +25,27 @@ def normalize(
     x: Array, weight: Array, bias: Array, *, axis: int, eps: float, centered: bool, dtype: np.dtype
 ) -> tuple[Array, Array | None, Array]:
     """The result as `dtype`, each row's mean if `centered`, and the reciprocal of its deviation."""
-    working = working_dtype(dtype)
-    rows, mean = _matrix(x, axis, working), None
+    working, width = working_dtype(dtype), math.prod(x.shape[axis:])
+    count = max(width, 1)
+    # A single row stays 1-D: its statistics are then scalars, which cost a tenth as much as tiny arrays.
+    rows = x.reshape(width if x.size == count else (math.prod(x.shape[:axis]), width)).astype(
+        working, copy=False
+    )
+    per_row, is_matrix, mean = x.shape[:axis], rows.ndim == 2, None
     if centered:
-        mean = _row_means(rows)
-        rows, mean = rows - mean, mean.reshape(x.shape[:axis])
-    rstd = 1 / np.sqrt(_row_means(rows * rows) + eps)
+        mean = rows.sum(-1, keepdims=is_matrix) / count
+        rows = rows - mean
+    rstd = 1 / np.sqrt((rows * rows).sum(-1, keepdims=is_matrix) / count + eps)
     rows = rows * rstd
     if weight is not None:
-        rows *= _matrix(weight, 0, working)
+        rows *= weight.ravel()
     if bias is not None:
-        rows += _matrix(bias, 0, working)
-    return rows.reshape(x.shape).astype(dtype, copy=False), mean, rstd.reshape(x.shape[:axis])
+        rows += bias.ravel()
+    return (
+        rows.reshape(x.shape).astype(dtype, copy=False),
+        None if mean is None else mean.reshape(per_row),
+        rstd.reshape(per_row),
+    )
 
 
 @tunable_in_float32

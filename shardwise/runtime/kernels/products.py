@@ -24,8 +24,8 @@ def matmul(x: Array, y: Array, *, trans_x: bool = False, trans_y: bool = False) 
         y = y.swapaxes(-1, -2)
     if x.size < _SMALL and y.size < _SMALL and x.dtype.itemsize > 2:
         return x @ y
-    if x.size == x.shape[-1] and y.ndim == 2 and _is_ready(x, y):
-        # One row, as in generating a token: the product is brief, and its result too small to be pooled.
+    if x.shape[-2:-1] in ((), (1,)) and _is_ready(x, y) and (y.ndim > 2 or x.size == x.shape[-1]):
+        # Single rows, as in generating a token: the product is brief, and its result too small to be pooled.
         return x @ y
     dtype = np.result_type(x.dtype, y.dtype)
     if x.ndim > 2 and y.ndim <= 2:
@@ -34,7 +34,9 @@ def matmul(x: Array, y: Array, *, trans_x: bool = False, trans_y: bool = False) 
 
 
 def _is_ready(x: Array, y: Array) -> bool:
-    return type(x) is np.ndarray and x.dtype == y.dtype and x.itemsize > 2 and x.flags.forc and y.flags.forc
+    if type(x) is not np.ndarray or x.dtype != y.dtype or x.itemsize <= 2:
+        return False
+    return x.strides[-1] == x.itemsize and x.itemsize in y.strides[-2:] and min(y.strides[-2:]) > 0
 
 
 def as_rows(x: Array) -> Array:

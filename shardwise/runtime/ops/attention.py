@@ -228,8 +228,8 @@ def attention(
     if not type(q) is type(k) is type(v) is DistTensor:
         model = next(o for o in lift((q, k, v, mask), "attention") if isinstance(o, DistTensor))
         q, k, v = (as_tensor(operand, model) for operand in (q, k, v))
-    q, k, v = (as_float(operand, "attention") for operand in (q, k, v))
-    if not q.dtype == k.dtype == v.dtype:
+    if not (q.dtype == k.dtype == v.dtype and is_float(q.dtype)):
+        q, k, v = (as_float(operand, "attention") for operand in (q, k, v))
         dtype = promoted(q.dtype, k.dtype, v.dtype)
         q, k, v = (astype(operand, dtype) for operand in (q, k, v))
     if mask is not None and (mask := as_tensor(mask, q)).dtype != bool and not is_float(mask.dtype):
@@ -240,9 +240,9 @@ def attention(
         scale = 1 / math.sqrt(max(q.shape[-1], 1)) if q.ndim else 1.0
     elif not isinstance(scale, Real):
         raise ArgumentError(f"attention: scale is a number, not {scale!r}")
-    check_dropout(dropout, rng, "attention")
-    if not dropout:
+    if dropout == 0:
         return _attention(q, k, v, mask, None, causal=bool(causal), scale=float(scale))
+    check_dropout(dropout, rng, "attention")
     _check_shapes(q.shape, k.shape, v.shape)
     layout = DistAttr.of(q.mesh, (*q.dist_attr.dims_mapping[:3], ()))
     keep, factor = survivors(TensorSpec((*q.shape[:3], k.shape[2]), layout, bool, q.device), dropout, rng)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from numbers import Real
 from typing import Any
 
@@ -11,10 +12,10 @@ import numpy as np
 from shardwise.comm.devices import Array
 from shardwise.comm.dtypes import is_float, working_dtype
 from shardwise.errors import ArgumentError, DTypeError, ShapeError
-from shardwise.layout import Shape, normalize_axis
+from shardwise.layout import Shape, TensorSpec, normalize_axis
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
-from shardwise.runtime.dispatch import as_tensor, define_op
+from shardwise.runtime.dispatch import Function, define_op, lift
 from shardwise.runtime.kernels import norms
 from shardwise.runtime.op import promoted
 from shardwise.runtime.ops.activations import as_float
@@ -109,23 +110,27 @@ def _rms_norm(x: Array, scale: Array, *, eps: float, axis: int, site: Site) -> A
     ]
 
 
-def _normalized(name: str, x: Any, parameters: tuple[Any, ...], eps: float, axis: int) -> DistTensor:
-    x = as_float(x, name)
+@lru_cache(maxsize=256)
+def _is_split(x: TensorSpec, axis: int) -> bool:
+    layout = x.gathered or x.attr
+    return any(layout.part_count(index) > 1 for index in range(axis, x.ndim))
+
+
+def _normalized(op: Function, operands: tuple[Any, ...], eps: float, axis: int) -> DistTensor:
+    x, *parameters = lift(operands, op.name)
+    x = as_float(x, op.name)
     axis = normalize_axis(axis, x.ndim)
-    if not isinstance(eps, Real) or not float(eps) >= 0:
-        raise ArgumentError(f"{name}: eps is a number that is not negative, but got {eps!r}")
-    parameters = tuple([None if given is None else as_tensor(given, x) for given in parameters])
+    if not isinstance(eps, float | Real) or not float(eps) >= 0:
+        raise ArgumentError(f"{op.name}: eps is a number that is not negative, but got {eps!r}")
     for parameter in parameters:
-        if parameter is not None and not is_float(parameter.dtype):
-            raise DTypeError(f"{name}: the weight and the bias must be floats, not {parameter.dtype}")
-    layout = x._spec.gathered or x.dist_attr
-    if any(layout.mesh.shape[dim] > 1 for dims in layout.dims_mapping[axis:] for dim in dims):
-        return _across_ranks(name, x, parameters, float(eps), axis)
-    op = _layer_norm if name == "layer_norm" else _rms_norm
+        if parameter is not None and not (isinstance(parameter, DistTensor) and is_float(parameter.dtype)):
+            raise DTypeError(f"{op.name}: a weight or bias is an array of floats or None, not {parameter!r}")
+    if _is_split(x._spec, axis):
+        return _across_ranks(op.name, x, parameters, float(eps), axis)
     return op(x, *parameters, eps=float(eps), axis=axis)[0]
 
 
-def _across_ranks(name: str, x: DistTensor, parameters: tuple[Any, ...], eps: float, axis: int) -> DistTensor:
+def _across_ranks(name: str, x: DistTensor, parameters: list[Any], eps: float, axis: int) -> DistTensor:
     _split(x.shape, axis, *(None if parameter is None else parameter.shape for parameter in parameters))
     dtype = promoted(x.dtype, *(parameter.dtype for parameter in parameters if parameter is not None))
     axes, shape = tuple(range(axis, x.ndim)), x.shape[axis:]
@@ -140,12 +145,12 @@ def _across_ranks(name: str, x: DistTensor, parameters: tuple[Any, ...], eps: fl
 
 
 def layer_norm(
-    x: DistTensor, weight: Any = None, bias: Any = None, *, eps: float = 1e-5, axis: int = -1
+    x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-5, axis: int = -1
 ) -> DistTensor:
     """(x - mean) / sqrt(variance + eps) * weight + bias, over the axes from `axis` on."""
-    return _normalized("layer_norm", x, (weight, bias), eps, axis)
+    return _normalized(_layer_norm, (x, weight, bias), eps, axis)
 
 
-def rms_norm(x: DistTensor, weight: Any = None, *, eps: float = 1e-6, axis: int = -1) -> DistTensor:
+def rms_norm(x: Any, weight: Any = None, *, eps: float = 1e-6, axis: int = -1) -> DistTensor:
     """x / sqrt(mean(x**2) + eps) * weight, over the axes from `axis` on."""
-    return _normalized("rms_norm", x, (weight,), eps, axis)
+    return _normalized(_rms_norm, (x, weight), eps, axis)

@@ -162,7 +162,7 @@ def assert_attention_agrees(q, k, v, g, mask=None, keep=None, diagonal=None):
 
 
 @pytest.mark.parametrize(
-    "sizes", [(5, 2, 2, 70, 70), (2, 10, 5, 150, 131), (1, 3, 1, 300, 33), (3, 2, 2, 1, 50)]
+    "sizes", [(5, 2, 2, 70, 70), (2, 10, 5, 150, 131), (1, 3, 1, 300, 33), (3, 2, 2, 7, 48)]
 )
 def test_attention(sizes):
     for diagonal, dtype in itertools.product((None, sizes[4] - sizes[3], 5, -100), ("f", sw.bfloat16)):

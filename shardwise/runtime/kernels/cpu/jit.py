@@ -12,19 +12,32 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core.registry import cpu_target
+from numba.extending import register_jitable
 
 from shardwise.comm.dtypes import bfloat16
 
 # Products and sums may fuse, but nothing is reordered, and NaN and infinity keep their meaning.
 # Loops allocate nothing, so they run without reference counts (`_nrt`).
-_OPTIONS: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy", "_nrt": False}
+_OPTIONS: dict[str, Any] = {
+    "fastmath": {"contract"},
+    "error_model": "numpy",
+    "_nrt": False,
+    "no_cfunc_wrapper": True,
+}
 
-inlined = numba.njit(forceinline=True, **_OPTIONS)
-"""For a function that compiled loops call."""
+# For functions that compiled loops call: small ones, and those that run long enough to repay a call.
+_INNER: dict[str, Any] = {**_OPTIONS, "no_cpython_wrapper": True}
+inlined = register_jitable(forceinline=True, **_INNER)
+called = register_jitable(**_INNER)
+
+_SHARED_FILES = "jit.py", "lanes.py", "special.py", "tiles.py"
 
 
-def compiled(loop: Any) -> Callable[..., Any]:
-    """Compile `loop` for each kind of arguments that it meets. A bfloat16 array reaches it as uint16."""
+def compiled(loop: Any, *, strided: int = 0) -> Callable[..., Any]:
+    """Compile `loop` for each kind of arguments that it meets. A bfloat16 array reaches it as uint16.
+
+    The first `strided` arguments are arrays for which one version serves all strides.
+    """
     versions: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
     @functools.wraps(loop)
@@ -32,7 +45,9 @@ def compiled(loop: Any) -> Callable[..., Any]:
         plain = [_bits(argument) for argument in arguments]
         kinds = tuple([_kind(argument) for argument in plain])
         if kinds not in versions:
-            versions[kinds] = _compile(loop, tuple(map(numba.typeof, plain)))
+            types = [numba.typeof(argument) for argument in plain]
+            types[:strided] = [kind.copy(layout="A") for kind in types[:strided]]
+            versions[kinds] = _compile(loop, tuple(types))
         return versions[kinds](*plain)
 
     return run
@@ -50,6 +65,7 @@ def _kind(argument: Any) -> Any:
     return tuple(map(_kind, argument)) if type(argument) is tuple else type(argument)
 
 
+@functools.cache
 def _compile(loop: FunctionType, signature: tuple[Any, ...]) -> Callable[..., Any]:
     # Numba numbers the versions of a function in one index file, so two processes that add different ones
     # can mix them up. Under a name of its own, a version's files only ever get one content, atomically.
@@ -66,6 +82,6 @@ def _compile(loop: FunctionType, signature: tuple[Any, ...]) -> Callable[..., An
 @functools.cache
 def _environment() -> str:
     """What shapes the machine code, besides the loop's own file, which Numba watches."""
-    shared = [Path(__file__).with_name(name).read_bytes() for name in ("jit.py", "lanes.py", "special.py")]
+    shared = [Path(__file__).with_name(name).read_bytes() for name in _SHARED_FILES]
     processor = cpu_target.target_context.codegen().magic_tuple()
     return f"{numba.__version__} {processor} {hashlib.blake2b(b''.join(shared)).hexdigest()}"

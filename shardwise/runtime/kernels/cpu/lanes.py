@@ -256,3 +256,31 @@ def store(_: Any, array: Any, at: Any, value: Any) -> Any:
         return context.get_dummy_value()
 
     return (types.none(array, at, value), lower) if _is_dense_row(array) else None
+
+
+def _pointer_at(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    kind = signature.args[0]
+    indices = [context.cast(builder, values[n], signature.args[n], types.intp) for n in (1, 2)]
+    first = cgutils.get_item_pointer(
+        context, builder, kind, context.make_array(kind)(context, builder, values[0]), indices
+    )
+    return builder.bitcast(first, context.get_value_type(_SINGLES).as_pointer())
+
+
+@intrinsic
+def load_full(_: Any, matrix: Any, row: Any, at: Any) -> Any:
+    """From a float32 matrix whose rows are dense and, by the caller's word, long enough."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_pointer_at(context, builder, signature, values), align=1)
+
+    return _SINGLES(matrix, row, at), lower
+
+
+@intrinsic
+def store_full(_: Any, matrix: Any, row: Any, at: Any, value: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        builder.store(values[3], _pointer_at(context, builder, signature, values), align=1)
+        return context.get_dummy_value()
+
+    return types.none(matrix, row, at, _SINGLES), lower

@@ -1,0 +1,86 @@
+"""Products of small float32 matrices, where BLAS would lose its time in calls and in packing.
+
+The matrices are the padded ones of `padded`, so a product has no ragged edge to handle.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from shardwise.comm.devices import Array
+from shardwise.runtime.kernels.cpu.jit import called
+from shardwise.runtime.kernels.cpu.lanes import WIDTH, load_full, singles, store_full
+
+ROWS = 6
+"""A product keeps ROWS x WIDTH sums in registers: twelve of the sixteen that AVX2 has."""
+
+_LINE_BYTES = 64
+
+
+def padded(rows: int, columns: int) -> Array:
+    """Zeros, with room for a last strip each way, also when transposed.
+
+    Rows start on cache lines, and span an odd number of them so that they do not crowd into a few cache sets.
+    """
+    rows, columns = rows + ROWS, (-(-(columns + ROWS) // WIDTH) | 1) * WIDTH
+    memory = np.zeros(rows * columns + WIDTH, np.float32)
+    first = -memory.ctypes.data % _LINE_BYTES // memory.itemsize
+    return memory[first : first + rows * columns].reshape(rows, columns)
+
+
+@called
+def multiply(out: Array, x: Array, y: Array, rows: int, columns: int, depth: int, adds: bool) -> None:
+    """out[:rows, :columns] = x[:rows, :depth] @ y[:depth, :columns], or += that. Padding is written too."""
+    for j in range(0, columns, WIDTH):
+        for i in range(0, rows, ROWS):
+            x0, x1, x2, x3, x4, x5 = x[i], x[i + 1], x[i + 2], x[i + 3], x[i + 4], x[i + 5]
+            s0 = s1 = s2 = s3 = s4 = s5 = singles(0)
+            for k in range(depth):
+                factor = load_full(y, k, j)
+                s0 += x0[k] * factor
+                s1 += x1[k] * factor
+                s2 += x2[k] * factor
+                s3 += x3[k] * factor
+                s4 += x4[k] * factor
+                s5 += x5[k] * factor
+            if adds:
+                s0 += load_full(out, i, j)
+                s1 += load_full(out, i + 1, j)
+                s2 += load_full(out, i + 2, j)
+                s3 += load_full(out, i + 3, j)
+                s4 += load_full(out, i + 4, j)
+                s5 += load_full(out, i + 5, j)
+            store_full(out, i, j, s0)
+            store_full(out, i + 1, j, s1)
+            store_full(out, i + 2, j, s2)
+            store_full(out, i + 3, j, s3)
+            store_full(out, i + 4, j, s4)
+            store_full(out, i + 5, j, s5)
+
+
+@called
+def copy_rows(out: Array, out_first: int, x: Array, first: int, rows: int, columns: int) -> None:
+    """Between matrices with dense rows, which need not be padded."""
+    ragged = columns - columns % WIDTH
+    for i in range(rows):
+        for j in range(0, ragged, WIDTH):
+            store_full(out, out_first + i, j, load_full(x, first + i, j))
+        for j in range(ragged, columns):
+            out[out_first + i, j] = x[first + i, j]
+
+
+@called
+def transpose(out: Array, x: Array, rows: int, columns: int) -> None:
+    for i in range(0, rows, ROWS):
+        x0, x1, x2, x3, x4, x5 = x[i], x[i + 1], x[i + 2], x[i + 3], x[i + 4], x[i + 5]
+        for j in range(columns):
+            row = out[j]
+            row[i], row[i + 1], row[i + 2] = x0[j], x1[j], x2[j]
+            row[i + 3], row[i + 4], row[i + 5] = x3[j], x4[j], x5[j]
+
+
+@called
+def clear(out: Array) -> None:
+    for i in range(out.shape[0]):
+        for j in range(0, out.shape[1], WIDTH):
+            store_full(out, i, j, singles(0))
