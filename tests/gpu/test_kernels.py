@@ -105,10 +105,17 @@ def test_ufuncs_keep_numpys_dtypes(pretend, mesh, version):
         ("u1", lambda x: x + np.int64(255)),
         ("u1", lambda x: divmod(x, np.int16(7))[1]),
         ("u1", lambda x: (x > -1) + True),
+        ("c8", lambda x: np.logical_xor(x - 2, 1j)),
     ]:
         x = np.arange(1, 4, dtype=kind)
         with np.errstate(over="ignore"):
             assert_same(function(sw.shard_tensor(x, mesh, device="cuda")), function(x), 1e-14)
+
+
+def test_where_keeps_the_dtype(dtype, mesh):
+    x = sample(5, dtype)
+    on_device = sw.shard_tensor(x, mesh, device="cuda")
+    assert_same(np.where(on_device > 0, on_device, -on_device), abs(x))
 
 
 def test_narrowing_rounds_to_nearest_even(cupy, dtype):

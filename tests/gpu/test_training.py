@@ -9,7 +9,7 @@ import pytest
 import shardwise as sw
 from shardwise import Shard
 from shardwise.comm import devices
-from shardwise.examples import word_vectors
+from shardwise.examples import conjugate_gradient, randomized_svd, word_vectors
 from shardwise.examples.gpt2 import GPT2
 from shardwise.examples.language import Config, generate, resume, save_run, spread, train_step
 from shardwise.examples.llama import Llama
@@ -140,6 +140,19 @@ def test_array_files(cupy, mesh, tmp_path):
         assert loaded.device == "cuda"
         assert np.array_equal(loaded.numpy(), whole)
     assert np.array_equal(saved["plain"], whole)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("example", "options"), [(conjugate_gradient, "--size 12"), (randomized_svd, "--rows 60 --columns 40")]
+)
+def test_the_linear_algebra_examples(cupy, monkeypatch, capsys, example, options):
+    def leading_digits(device):
+        monkeypatch.setattr(sys, "argv", ["example", *options.split(), "--device", device])
+        example.main()
+        return capsys.readouterr().out
+
+    assert leading_digits("cuda") == leading_digits("cpu")
 
 
 def test_the_word_vector_example(cupy, monkeypatch, tmp_path):

@@ -2,6 +2,9 @@
 
 import itertools
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -124,6 +127,14 @@ def test_a_setting_that_cannot_hold_raises_on_every_rank(pretend, mesh, monkeypa
     monkeypatch.setenv(choice.VARIABLE, settings[sw.rank()])
     with pytest.raises(sw.ShardwiseError, match=complaint):
         from_terms([1.0, 2.0], mesh).item()
+
+
+def test_ranks_that_disagree_are_told_so_before_nccl_sees_it():
+    job = Path(__file__).with_name("disagreeing_job.py")
+    command = [sys.executable, "-m", "shardwise", "run", "-n", "2", "-m", f"tests.gpu.{job.stem}"]
+    ended = subprocess.run(command, cwd=job.parents[2], capture_output=True, text=True, timeout=120)
+    assert ended.returncode
+    assert all(text in ended.stderr for text in ("all_reduce", "all_gather", job.name)), ended.stderr
 
 
 @pytest.mark.skipif(REAL, reason="a cluster's MPI may well be CUDA-aware")

@@ -209,6 +209,9 @@ def _run(name, function, arguments, options):
         result.ravel("K").view(np.uint8)[...] = 0xFF
     if name in ("asarray", "array", "asanyarray") and not inputs:
         result = result.copy()
+    if name == "where" and getattr(result, "dtype", np.dtype(int)).char == "E":
+        # It has no loop for bfloat16, and takes the next wider one.
+        result = result.astype(np.float32)
     if name == "count_nonzero":
         result = np.asarray(result)
     gpu.busy |= name not in _VIEWS
