@@ -146,13 +146,14 @@ def test_array_files(cupy, mesh, tmp_path):
 @pytest.mark.parametrize(
     ("example", "options"), [(conjugate_gradient, "--size 12"), (randomized_svd, "--rows 60 --columns 40")]
 )
-def test_the_linear_algebra_examples(cupy, monkeypatch, capsys, example, options):
-    def leading_digits(device):
-        monkeypatch.setattr(sys, "argv", ["example", *options.split(), "--device", device])
-        example.main()
-        return capsys.readouterr().out
+def test_the_linear_algebra_examples(cupy, capsys, example, options):
+    def errors(device):
+        example.main([*options.split(), "--device", device])
+        return [line for line in capsys.readouterr().out.splitlines() if "error" in line]
 
-    assert leading_digits("cuda") == leading_digits("cpu")
+    on_device = errors("cuda")
+    assert on_device == errors("cpu")
+    assert len(on_device) == (sw.rank() == 0)
 
 
 def test_the_word_vector_example(cupy, monkeypatch, tmp_path):
