@@ -6,6 +6,9 @@ import os
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
+JOB_VARIABLE = "SHARDWISE_JOB"
+"""Set by `shardwise run`: a file on its host, in which a rank that aborts writes the exit status."""
+
 # Slurm comes last: an mpiexec inside an allocation starts its daemons with srun.
 RANK_AND_SIZE_VARIABLES = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),

@@ -18,6 +18,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TextIO
 
 from shardwise.comm.diagnosis import Status, all_ended, report
+from shardwise.comm.environment import JOB_VARIABLE
 
 # Ranks that compute do not answer a roll call, so it lasts this long at most.
 ROLL_CALL_SECONDS = 2.0
@@ -180,6 +181,8 @@ class Watch:
 def abort(code: int) -> None:
     """End the job. Before MPI has started this may return, and the exit status then ends it."""
     code = code % 256 or 1
+    with suppress(KeyError, OSError), open(os.environ[JOB_VARIABLE], "r+") as notice:
+        notice.write(f"{code:<3}\n")
     # The launcher drops output that it has not yet forwarded.
     time.sleep(0.1)
     if "HYDI_CONTROL_FD" in os.environ and "PMI_FD" in os.environ:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import os
 import shlex
 import sys
@@ -120,7 +121,7 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _launch(
-    options: argparse.Namespace, command: list[str], tag_output: bool = False, timeout: float | None = None
+    options: argparse.Namespace, command: list[str], tag_output: bool = False, timeout: float = math.inf
 ) -> int:
     mpiexec = find_mpiexec(options.mpiexec)
     cores = len(usable_cores())

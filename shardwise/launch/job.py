@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 import time
-import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-JOB_VARIABLE = "SHARDWISE_JOB"
+from shardwise.comm.environment import JOB_VARIABLE
 
 # After a signal, ranks have this long to act on it.
 _STOP_SECONDS = 5.0
+_ABORT_SECONDS = 4.0
 _PR_SET_PDEATHSIG = 1
 
 # Only Open MPI names a rank that is killed, so elsewhere a shell stays behind each rank to do it. The shell
@@ -44,31 +46,45 @@ def rank_command(program: Sequence[str], output_dir: Path | None = None) -> list
     return ["/bin/sh", "-c", _RANK_SCRIPT.format(redirect=redirect, program=shlex.join(program))]
 
 
-def supervise(command: Sequence[str], environment: Mapping[str, str], timeout: float | None = None) -> int:
+def supervise(command: Sequence[str], environment: Mapping[str, str], timeout: float = math.inf) -> int:
     """Run mpiexec to its end, and return the job's exit status."""
-    job = uuid.uuid4().hex
+    received = _caught_signals()
+    deadline = time.monotonic() + timeout
+    with tempfile.NamedTemporaryFile(prefix="shardwise-job-") as notice:
+        variables = {**environment, JOB_VARIABLE: notice.name}
+        process = subprocess.Popen(command, env=variables, preexec_fn=_die_with_parent)
+        aborted = b""
+        while process.poll() is None and not received and time.monotonic() < deadline:
+            time.sleep(0.02)
+            # After an abort, mpiexec waits for ever for a host that it cannot reach.
+            if not aborted and (aborted := notice.read()):
+                deadline = time.monotonic() + _ABORT_SECONDS
+    if received:
+        print(f"shardwise: got {signal.Signals(received[0]).name}, so the job is stopped", file=sys.stderr)
+    elif process.poll() is None:
+        print("shardwise: mpiexec does not end, so it is stopped; is a host out of reach?", file=sys.stderr)
+    ended = process.poll()
+    process.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(1 if aborted else _STOP_SECONDS)
+    process.kill()
+    process.wait()
+    if ended != 0:
+        _kill_survivors(notice.name)
+    # mpiexec itself may answer a signal with status 0.
+    if received or aborted:
+        return 128 + received[0] if received else int(aborted.split()[0])
+    return 1 if ended is None else ended if ended >= 0 else 128 - ended
+
+
+def _caught_signals() -> list[int]:
+    """A list to which the signals that should stop the job are added as they come."""
     received: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         # Under nohup, a hangup is meant to be ignored.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: received.append(number))
-    process = subprocess.Popen(command, env={**environment, JOB_VARIABLE: job}, preexec_fn=_die_with_parent)
-    started = time.monotonic()
-    while process.poll() is None and not received:
-        if timeout is not None and time.monotonic() - started > timeout:
-            received.append(signal.SIGALRM)
-        time.sleep(0.02)
-    if received:
-        print(f"shardwise: got {signal.Signals(received[0]).name}, so the job is stopped", file=sys.stderr)
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(_STOP_SECONDS)
-        process.kill()
-    status = process.wait()
-    if received or status:
-        _kill_survivors(job)
-    # mpiexec itself may answer a signal with status 0.
-    return 128 + received[0] if received else status if status >= 0 else 128 - status
+    return received
 
 
 def _die_with_parent() -> None:

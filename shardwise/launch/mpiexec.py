@@ -10,12 +10,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
+from shardwise.comm.environment import JOB_VARIABLE
 from shardwise.comm.faults import RANK_PROCESS_VARIABLE
 from shardwise.comm.world import NO_MPI_ADVICE
 from shardwise.errors import CommError
 
 # Inherited from an enclosing job, these would make the new ranks try to join that one.
-_JOB_PREFIXES = ("PMI_", "PMIX_", "OMPI_COMM_WORLD_", "HYDI_", "MPI_LOCAL", RANK_PROCESS_VARIABLE)
+_JOB_PREFIXES = (
+    "PMI_",
+    "PMIX_",
+    "OMPI_COMM_WORLD_",
+    "HYDI_",
+    "MPI_LOCAL",
+    RANK_PROCESS_VARIABLE,
+    JOB_VARIABLE,
+)
 _SETTING_PREFIX = "PMIX_MCA_"
 # MPICH hands the whole environment to ranks on other hosts; Open MPI only what is named.
 _FORWARDED_PREFIXES = ("SHARDWISE_", "PYTHON", "MPI4PY_", "OMP_", "OPENBLAS_", "MKL_", "NUMBA_", "NCCL_")

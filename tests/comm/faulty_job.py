@@ -116,7 +116,7 @@ def is_busy():
 
 def keeps_running():
     gather()
-    print("running", os.getpid(), flush=True)
+    os.write(1, f"running {os.getpid()}\n".encode())
     while True:
         time.sleep(0.01)
         gather()

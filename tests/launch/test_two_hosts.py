@@ -1,0 +1,45 @@
+"""A job across two hosts that share nothing but a TCP link."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.launch.jobs import SHARDWISE, run
+
+# Everything inside ends with the first process, and has no route to this machine's own network.
+ISOLATED = ["unshare", "--map-root-user", "--net", "--uts", "--pid", "--kill-child", "--mount-proc"]
+
+PROGRAM = """
+import subprocess
+import numpy as np, shardwise as sw
+from shardwise.comm.world import world
+
+mesh = sw.init_mesh()
+whole = np.arange(301.0 * 403).reshape(301, 403) % 7
+x = sw.shard_tensor(whole, mesh, [sw.Shard(0)])
+sw.testing.assert_close(x.reshard([sw.Shard(1)]), whole)
+sw.testing.assert_close(x.T @ x, whole.T @ whole)
+neighbours = world().comm.allgather(world().local_size)
+sw.configure(timeout=2)
+if sw.rank() == 0:
+    print("right values; ranks a host:", neighbours)
+    subprocess.run(["ip", "link", "set", "cable0", "down"], check=True)
+while True:
+    x.numpy()
+"""
+
+
+def test_right_values_and_then_a_named_failure_when_the_link_is_cut(tmp_path):
+    if missing := [tool for tool in ("unshare", "nsenter", "ip", "hostname") if not shutil.which(tool)]:
+        pytest.skip(f"needs {', '.join(missing)}")
+    (tmp_path / "job.py").write_text(PROGRAM)
+    job = [*SHARDWISE, "run", "--hosts", "10.77.0.1:2,10.77.0.2:1", "job.py"]
+    status, output = run([*ISOLATED, "sh", Path(__file__).with_name("two_hosts.sh"), *job], tmp_path)
+    if "both hosts are up" not in output:
+        pytest.skip(f"lacks the privilege to make network namespaces: {output}")
+    assert "right values; ranks a host: [2, 2, 1]" in output
+    assert re.search(r"timeout: rank [01] waited 2 s", output)
+    assert re.search(r"rank 2 .* cut off", output)
+    assert status != 0
