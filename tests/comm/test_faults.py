@@ -119,7 +119,9 @@ def test_waiting_for_a_busy_rank_warns_and_then_times_out():
 
 
 def test_a_killed_rank_is_named():
-    assert re.search(r"rank 1 .*(SIGKILL|signal 9)", failure("is_killed", launcher=with_shardwise))
+    assert re.search(
+        r"rank 1 .*SIGKILL|rank 1 .*signal 9", failure("is_killed", launcher=with_shardwise), re.S
+    )
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

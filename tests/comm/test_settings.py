@@ -50,9 +50,9 @@ def test_strict_mode_finds_replicas_that_differ():
     sw.configure(strict=True)
     mesh = sw.init_mesh((2, 2))
     odd = np.full((2, 3), float(sw.rank() == 3))
-    with pytest.raises(CommError, match="shard_tensor is declared replicated.* rank 0 and rank 3"):
+    with pytest.raises(CommError, match=r"shard_tensor is declared replicated.* rank 0 and rank 3"):
         sw.shard_tensor(odd, mesh, [Shard(0), Shard(1)])
-    with pytest.raises(CommError, match="from_local is declared replicated.* rank 2 and rank 3"):
+    with pytest.raises(CommError, match=r"from_local is declared replicated.* rank 2 and rank 3"):
         sw.from_local(odd, mesh, [Shard(0), Replicate()], shape=(4, 3))
     with pytest.raises(CommError, match="rank 1 and rank 3"):
         sw.from_local(odd, mesh, [Replicate(), Partial()])

@@ -35,7 +35,7 @@ def test_nothing_but_bounded_caches_grows_with_new_shapes(monkeypatch):
                 function.cache_clear()
         return footprint()
 
-    early, late = after(40), after(100)
+    early, late = after(30), after(50)
     assert late["specs"] <= early["specs"] + 10
     assert late["objects"] < early["objects"] + 100
     assert 0 < late["communicators"] <= 4

@@ -104,7 +104,7 @@ def test_selection_stopping_and_coverage(tmp_path):
 
 def test_under_mpiexec_one_rank_reports():
     status, output = run(
-        with_mpiexec(2, "-m", "pytest", "-k", "shares or plain or where", "--junitxml=r.xml")
+        with_mpiexec(2, "-m", "pytest", "-k", "shares or plain or where", "--junitxml=r.xml", "--color=no")
     )
     assert status == 1, output
     assert output.count("1 failed, 2 passed") == 1
