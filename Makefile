@@ -21,7 +21,7 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 demo: $(call needs,mpich)
 	$(PYTHON) -m shardwise run -n $(RANKS) -m shardwise.examples.word_vectors $(ARGS)
 
-test: $(call needs,mpich dev)
+test: $(call needs,mpich examples dev)
 	$(PYTHON) -m pytest -q $(ARGS)
 
 # The two MPI wheels cannot share an environment.
