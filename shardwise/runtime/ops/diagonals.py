@@ -35,7 +35,7 @@ def _embedding_signature(x: Shape, *, split: int, whole: int) -> Signature:
     return Signature((diagonal,), (full,), (shape,), linear=((0,),))
 
 
-def _diagonal_gradient(g: DistTensor, *_: Any, **axes: int) -> tuple[DistTensor]:
+def _diagonal_gradient(g: DistTensor, *_: Any, **axes: Any) -> tuple[DistTensor]:
     return (_embed_diagonal(g, **axes),)
 
 
