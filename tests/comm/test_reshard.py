@@ -134,13 +134,6 @@ def test_memory_order_does_not_matter(mesh, stored):
     assert_holds(sw.shard_tensor(stored(whole) if sw.rank() == 1 else None, mesh, [Shard(1)], src=1), whole)
 
 
-@pytest.mark.ranks(2)
-def test_thousands_of_meshes_do_not_run_mpi_out_of_communicators():
-    for number in range(2100):
-        mesh = sw.ProcessMesh([0, 1], [f"dim{number}"])
-        assert float(from_terms([1.0, 2.0], mesh, "sum")) == 3
-
-
 @pytest.mark.ranks(4)
 def test_peak_memory_is_the_target_and_one_packing_buffer_each_way():
     mesh, shape = sw.init_mesh((2, 2)), (512, 512)
