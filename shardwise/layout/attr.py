@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from numbers import Integral
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -134,9 +135,18 @@ def as_attr(placements: PlacementsLike, mesh: ProcessMesh, ndim: int) -> DistAtt
         if placements.ndim != ndim:
             raise LayoutError(f"the DistAttr maps {placements.ndim} axes, but the tensor has {ndim}")
         return placements
+    listed = tuple(_one_per_dim(placements, mesh))
+    for placement in listed:
+        if not isinstance(placement, Placement):
+            raise LayoutError(f"{placement!r} is not a placement; use Shard(axis), Replicate() or Partial()")
+    return _from_placements(listed, mesh, ndim)
+
+
+@lru_cache(maxsize=1024)
+def _from_placements(placements: tuple[Placement, ...], mesh: ProcessMesh, ndim: int) -> DistAttr:
     shards: list[list[tuple[int, int | None]]] = [[] for _ in range(ndim)]
     partial = {}
-    for dim, placement in enumerate(_one_per_dim(placements, mesh)):
+    for dim, placement in enumerate(placements):
         if isinstance(placement, Shard):
             if not -ndim <= placement.axis < ndim:
                 raise LayoutError(
@@ -146,8 +156,6 @@ def as_attr(placements: PlacementsLike, mesh: ProcessMesh, ndim: int) -> DistAtt
             shards[placement.axis].append((dim, placement.order))
         elif isinstance(placement, Partial):
             partial[dim] = placement.op
-        elif not isinstance(placement, Replicate):
-            raise LayoutError(f"{placement!r} is not a placement; use Shard(axis), Replicate() or Partial()")
     return DistAttr(mesh, map(_nest, shards), partial)
 
 
