@@ -165,6 +165,16 @@ def test_a_pipeline_whose_ranks_are_outside_each_others_mesh():
     assert_same(w2, MLP[2] - mlp_gradients(*MLP)[2])
 
 
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("use", [sw.matmul, lambda x, w: sw.embedding(x[:, 0].astype(int), w)])
+def test_a_weight_that_is_used_on_two_meshes(mesh, use):
+    grid, w = sw.init_mesh((2, 2)), leaf(np.ones((1, 3)), mesh)
+    here = use(sw.zeros((4, 1), mesh, [Shard(0)]), w).sum()
+    there = (sw.ones((6, 1), grid, [Shard(0), Shard(0)]) @ w.reshard(None, mesh=grid)).sum()
+    (here + there.reshard(None, mesh=mesh)).backward()
+    assert_same(w.grad, np.full((1, 3), 6.0 if use is sw.matmul else 10.0))
+
+
 @pytest.mark.ranks(2)
 def test_backward_uses_the_values_of_the_forward_pass(mesh):
     plain, x = np.arange(4.0), sw.shard_tensor(np.arange(4.0), mesh, [Shard(0)])
