@@ -124,7 +124,8 @@ def _accumulated(slot: Slot, terms: list[DistTensor], entry: Accumulable) -> boo
         slot.grad = earlier if total is None else total
         if total is not None:
             return True
-    if terms and (total := entry.add_to(terms[0])) is not None:
+    # A term that came back through a reshard may still lie on the other mesh.
+    if terms and terms[0].mesh == slot.spec.mesh and (total := entry.add_to(terms[0])) is not None:
         terms[0] = total
         return True
     return False
@@ -156,7 +157,7 @@ def _settled(terms: list[DistTensor], slot: Slot) -> DistTensor:
     if len(terms) == 1 and terms[0]._spec.attr is target and terms[0].dtype == slot.grad_dtype:
         return terms.pop()
     if len(terms) > 1:
-        owed = {dim for term in terms for dim in term.dist_attr.partial}
+        owed = {dim for term in terms if term.mesh == target.mesh for dim in term.dist_attr.partial}
         if any(dim not in target.partial for dim in owed):
             # Terms that differ only in what they owe are added first, so that one reduction serves all.
             merged: list[DistTensor] = []
