@@ -68,7 +68,7 @@ class _Guard:
     def hook(self) -> None:
         if sys.excepthook != self.on_exception:
             self.replaced = sys.excepthook, self.replaced[1]
-        sys.excepthook, sys.exit = self.on_exception, self.exit  # type: ignore[assignment]
+        sys.excepthook, sys.exit = self.on_exception, self.exit
 
     def unhook(self) -> None:
         if sys.excepthook == self.on_exception:

@@ -101,7 +101,7 @@ def _start(mpi: Any, comm: Any) -> World:
         shared_memory.open_outboxes(mpi, private, node)
     node.Free()
     watch = Watch(private.Dup(), private.size == mpi.COMM_WORLD.size)
-    _unlink_shared_memory()
+    _unlink_shared_memory(alone=mpi.COMM_WORLD.size == 1)
     if neighbours > 1:
         _limit_threads(max(1, len(mine) // neighbours))
     return World(
@@ -137,10 +137,14 @@ def _can_share_memory(local_size: int) -> bool:
     )
 
 
-def _unlink_shared_memory() -> None:
-    """MPICH removes its file only on a clean end. All ranks have mapped it by now, so it needs no name."""
+def _unlink_shared_memory(alone: bool) -> None:
+    """MPICH leaves its file behind after a fault, and Open MPI after every run without a launcher.
+
+    All ranks that need the file have mapped it by now, so it can do without a name.
+    """
+    pattern = rb"/dev/shm/(?:mpich_shm_|sm_segment\.)\S+$" if alone else rb"/dev/shm/mpich_shm_\S+$"
     with suppress(OSError):
-        for path in set(re.findall(rb"/dev/shm/mpich_shm_\w+$", Path("/proc/self/maps").read_bytes(), re.M)):
+        for path in set(re.findall(pattern, Path("/proc/self/maps").read_bytes(), re.M)):
             os.unlink(path)
 
 

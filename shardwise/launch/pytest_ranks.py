@@ -25,7 +25,7 @@ ORDER_VARIABLE = "SHARDWISE_PYTEST_JOB"
 _FINISHED = Status("finished the test")
 
 # These belong to the controlling pytest, which selects, reports and measures.
-_CONTROLLERS_OPTIONS = {
+_CONTROLLERS_OPTIONS: dict[str, Any] = {
     "xmlpath": None,
     "basetemp": None,
     "keyword": "",
@@ -134,7 +134,7 @@ class LaunchedSession(_RankSession):
             config.get_terminal_writer()._file = open(os.devnull, "w")  # noqa: SIM115
             for plugin in config.pluginmanager.get_plugins():
                 if type(plugin).__name__ == "LogXML":
-                    plugin.logfile = os.devnull  # type: ignore[attr-defined]
+                    plugin.logfile = os.devnull
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
