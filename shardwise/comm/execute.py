@@ -106,10 +106,10 @@ def _copy_across(transport: Transport, step: Step, swaps: list[tuple[int, Array,
 def _reduce_scatter(step: Step, block: Array) -> Array:
     assert step.keep is not None
     own, total = _at(block, step.keep[0]), _empty(step, step.shape)
-    terms = {message.peer: _at(block, message.send or ()) for message in step.messages}
+    terms: dict[int, Array] = {message.peer: _at(block, message.send or ()) for message in step.messages}
     transport = transport_for(step)
     if transport.offers(step):
-        in_order = [terms.get(rank, own) for rank in step.group]
+        in_order = [own if rank == step.rank else terms[rank] for rank in step.group]
         packed = _packed(step, block, in_order, fill=True)
         transport.reduce_scatter(step, packed, total, [term.size for term in in_order])
     else:
@@ -148,7 +148,8 @@ def _reduce_into(
                 chunk = arrivals[0][1]
                 _reduce(step, total[chunk], own[chunk], [values for _, _, values in arrivals])
         return
-    swaps, terms = [], []
+    swaps = []
+    terms: list[Array] = []
     for peer, term in outgoing:
         terms.append(_empty(step, total.shape) if terms else total)
         swaps.append((peer, buffers.contiguous(term), terms[-1]))

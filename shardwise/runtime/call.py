@@ -17,7 +17,7 @@ from shardwise.comm.plan import Step, Transfer, plan_transfer, transfer_cost
 from shardwise.comm.world import rank, require_in_world
 from shardwise.errors import UsageError
 from shardwise.layout import Box, DistAttr, TensorSpec, box_shape
-from shardwise.runtime.kernels.cuda.ufuncs import as_numpy_would
+from shardwise.runtime.kernels.cuda.promotion import with_numpy_dtypes
 
 if TYPE_CHECKING:
     from shardwise.runtime.op import Op
@@ -134,8 +134,8 @@ class Call:
 
     def _bound_kernel(self, me: int) -> Callable[..., Any]:
         op, kernel, output = self.op, self.op.kernel, self.output
-        if output.device != "cpu" and isinstance(kernel, np.ufunc):
-            kernel = partial(as_numpy_would, kernel)
+        if output.device != "cpu":
+            kernel = with_numpy_dtypes(kernel, self.outputs)
         if op.takes_site:
             boxes = [
                 tuple(spec.box(me) if spec and me in spec.mesh else None for spec in specs)

@@ -83,14 +83,14 @@ class Op:
         mesh = common_mesh(self.name, tensors) if tensors or layout is None else layout.mesh
         device = _common_device(self.name, tensors) or attrs.get("device", "cpu")
         given = tuple(_spec_of(operand, mesh, device) for operand in operands)
-        signature = self.rule.signature([spec and spec.shape for spec in given], attrs)
+        signature = self.rule.signature([spec.shape if spec else None for spec in given], attrs)
         dtypes = self._dtypes(operands, attrs, signature)
 
         seen = [spec.with_attr(spec.gathered) if spec and spec.gathered else spec for spec in given]
-        choice = solve(signature, mesh, seen, dtypes, layout and pin(signature, layout))
+        choice = solve(signature, mesh, seen, dtypes, pin(signature, layout) if layout else None)
         wanted, results = layouts(signature, mesh, choice)
         ready = tuple(
-            spec and attr and spec.with_attr(attr) for spec, attr in zip(given, wanted, strict=True)
+            spec.with_attr(attr) if spec and attr else None for spec, attr in zip(given, wanted, strict=True)
         )
         outputs = tuple(
             None if shape is None or attr is None else TensorSpec(shape, attr, dtype, device)

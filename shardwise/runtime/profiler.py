@@ -98,7 +98,8 @@ def profile(path: str | os.PathLike[str] | None = None) -> Iterator[Profile]:
     if not _joined(np.array([usable])).numpy().all():
         raise ArgumentError(f"cannot write a trace to {path}: give a file name in a folder that exists")
     result, origin = Profile(), time.perf_counter()
-    timeline.recordings.append(spans := [])
+    spans: list[timeline.Span] = []
+    timeline.recordings.append(spans)
     try:
         yield result
     finally:

@@ -59,7 +59,7 @@ def _reshard(
     else:
         try:
             listed = tuple(placements) if type(placements) is list else placements
-            layout = _listed_attr(listed, mesh or x._spec.attr.mesh, len(x._spec.shape))  # type: ignore[arg-type]
+            layout = _listed_attr(listed, mesh or x._spec.attr.mesh, len(x._spec.shape))
         except TypeError:
             layout = as_attr(placements, mesh or x.mesh, x.ndim)
     return reshard_op(x, layout=layout, cause=cause)

@@ -87,12 +87,16 @@ def _reshape_exchange(inputs: Any, outputs: Any, **_: Any) -> dict[int, Transfer
     return {0: Transfer(flat, attr, unless_balanced(wanted), unless_balanced(held))}
 
 
+def _reshape_gradient(g: DistTensor, _: Any, x: TensorSpec, shape: Any) -> tuple[DistTensor]:
+    return (reshape(g, x.shape),)
+
+
 @define_op(
     "reshape",
     _reshape_signature,
     exchange=_reshape_exchange,
     dtype=like_first,
-    gradient=lambda g, _, x, shape: (reshape(g, x.shape),),
+    gradient=_reshape_gradient,
 )
 def _reshape(x: Array, *, shape: Any, site: Site) -> Array:
     return x.reshape(site.shape)
@@ -124,7 +128,7 @@ def squeeze(a: DistTensor, axis: Any = None) -> DistTensor:
 
 @implements(np.expand_dims)
 def expand_dims(a: DistTensor, axis: Any) -> DistTensor:
-    ndim = a.ndim + (len(axis) if np.iterable(axis) else 1)
+    ndim = a.ndim + np.size(axis)
     axes, lengths = normalize_axes(axis, ndim), iter(a.shape)
     return reshape(a, tuple(1 if i in axes else next(lengths) for i in range(ndim)))
 
@@ -238,10 +242,11 @@ def _triangle_signature(x: Shape, **_: Any) -> Signature:
     return moving([tuple(range(len(x)))], [tuple(range(len(x)))], [x])
 
 
-@define_op(
-    "triangle", _triangle_signature, dtype=like_first, saves=(),
-    gradient=lambda g, *_, **attrs: (_triangle(g, **attrs),),
-)  # fmt: skip
+def _triangle_gradient(g: DistTensor, *_: Any, **attrs: Any) -> tuple[DistTensor]:
+    return (_triangle(g, **attrs),)
+
+
+@define_op("triangle", _triangle_signature, dtype=like_first, gradient=_triangle_gradient, saves=())
 def _triangle(x: Array, *, k: int, lower: bool, site: Site) -> Array:
     xp, (rows, columns) = array_module(x), site.box[-2:]
     return (xp.tril if lower else xp.triu)(x, k + rows.start - columns.start)
