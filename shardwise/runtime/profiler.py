@@ -87,7 +87,8 @@ class Profile:
         lines = [[r.op, r.source, str(r.calls), *cells(r.compute, r.transfer, r.waiting)] for r in self.rows]
         header = ("op", "source", "calls", "compute ms", "transfer ms", "waiting ms")
         table = format_table(header, [*lines, ["total", "", "", *cells(*totals)]], right=4)
-        return f"{table}\n{self.seconds * 1e3:.3f} ms in all, {(self.seconds - sum(totals)) * 1e3:.3f} ms outside ops"
+        outside = self.seconds - sum(totals)
+        return f"{table}\n{self.seconds * 1e3:.3f} ms in all, {outside * 1e3:.3f} ms outside ops"
 
 
 @contextmanager

@@ -40,7 +40,7 @@ def _resolved(old: Shape, shape: Any) -> Shape:
 
 
 def _groups(old: Shape, new: Shape) -> list[tuple[range, range]]:
-    """Runs of old axes that hold the same elements as runs of new ones. Lone axes of length 1 are left out."""
+    """Runs of old axes that hold the same elements as runs of new ones. Lone axes of length 1 drop out."""
     groups: list[tuple[range, range]] = []
     i = j = 0
     while i < len(old) and j < len(new) and 0 not in old:
