@@ -17,9 +17,9 @@ from shardwise.runtime.tensor import DistTensor
 Producer = Callable[[], np.ndarray]
 
 # What these return has a shape that does not depend on the first argument's values.
-_METHODS = frozenset("astype copy flatten ravel reshape squeeze swapaxes transpose".split())
-_FUNCTIONS = _METHODS | frozenset("array_split concatenate expand_dims moveaxis split stack".split())
-_FACTS = frozenset("device dtype itemsize nbytes ndim shape size".split())
+_METHODS = frozenset(["astype", "copy", "flatten", "ravel", "reshape", "squeeze", "swapaxes", "transpose"])
+_FUNCTIONS = _METHODS | frozenset(["array_split", "concatenate", "expand_dims", "moveaxis", "split", "stack"])
+_FACTS = frozenset(["device", "dtype", "itemsize", "nbytes", "ndim", "shape", "size"])
 
 
 class PlainArguments:

@@ -50,7 +50,7 @@ def merge_small_reductions(program: Program) -> Program:
     for bucket in dict.fromkeys(buckets.values()):
         if len(bucket.members) > 1:
             due.setdefault(bucket.deadline, []).extend(_merged(bucket.members))
-    nodes = []
+    nodes: list[Node] = []
     for at, node in enumerate(program.nodes):
         nodes += due.get(at, ())
         if node not in buckets or len(buckets[node].members) == 1:

@@ -51,7 +51,8 @@ class Compiled:
         leaves, structure = flatten((args, kwargs) if kwargs else args, (DistTensor, np.ndarray))
         key: list[Any] = [structure, mode.records_grad, mode.implicit_comm]
         places: dict[int, int] = {}
-        arguments, arrays = [], []
+        arguments: list[DistTensor] = []
+        arrays: list[np.ndarray] = []
         for leaf in leaves:
             if isinstance(leaf, np.ndarray):
                 arrays.append(leaf)

@@ -76,7 +76,7 @@ def _flops(node: Node, rank: int) -> int:
     if name in _ATTENTION:
         return 2 * _ATTENTION[name][0] * _score_count(call, rank) * shapes[0][3]
     if name in _PRODUCTS:
-        lengths = {}
+        lengths: dict[object, int] = {}
         for factors, shape in zip(node.signature().inputs[:2], shapes, strict=False):
             lengths.update(zip(factors or (), shape, strict=True))
         return 2 * math.prod(lengths.values())

@@ -17,9 +17,9 @@ from shardwise.comm.devices import Array
 from shardwise.comm.dtypes import working_dtype
 from shardwise.graph.products import Contraction, Finder, View
 from shardwise.graph.program import Node, Program, Value, expand, op_nodes, reshard_node
-from shardwise.layout import Shape
+from shardwise.layout import DistAttr, Shape, TensorSpec
 from shardwise.rules import Rule, Signature
-from shardwise.runtime.call import Site
+from shardwise.runtime.call import Call, Site
 from shardwise.runtime.equations import LETTERS
 from shardwise.runtime.ops.matmul import fused_op
 
@@ -103,15 +103,12 @@ class _Rewrite:
         self.nodes: list[Node] = []
 
     def fused(self, weight: _Sum, bias: _Sum | None, bias_of_x: bool) -> list[Node] | None:
-        """The nodes that replace the sums; None if they would send more, round sooner or hold more."""
+        """The nodes that replace the sums; None if they would send more, or round before a reduction."""
         sums = [weight, bias] if bias else [weight]
         totals = [self._total(each.others) for each in sums]
         for term in weight.terms:
             count = len(sums) if term is weight.terms[-1] else 1
             node = self._add_product(term.arranged(), totals[:count], bias_of_x and count == 2)
-            pairs = list(zip(totals, node.results, strict=False))
-            if any(new.spec.attr.dims_mapping != old.spec.attr.dims_mapping for old, new in pairs):
-                return None
             totals[:count] = node.results
         for each, total in zip(sums, totals, strict=True):
             wanted = each.node.output
@@ -125,7 +122,6 @@ class _Rewrite:
 
     def _add_product(self, views: list[View], totals: list[Value], bias_of_x: bool) -> Node:
         x, dout = map(self._viewed, views)
-        operands = (x, dout, *totals, None)[:4]
         attrs: dict[str, Any] = {
             "multi_precision": totals[0].spec.dtype != np.result_type(x.spec.dtype, dout.spec.dtype),
             "has_bias": len(totals) == 2,
@@ -133,9 +129,24 @@ class _Rewrite:
         op = fused_op
         if bias_of_x or totals[0].spec.ndim > 2:
             op, attrs = _folding_op, attrs | {"rows": x.spec.ndim - views[0].features, "bias_of_x": bias_of_x}
-        call = op.work_out([operand and operand.stored for operand in operands], None, attrs)
-        self.nodes += expand(call, operands, attrs, self.source)
+
+        def work_out(specs: list[TensorSpec]) -> Call:
+            return op.work_out((x.stored, dout.stored, *specs, None)[:4], None, attrs)
+
+        call = work_out([total.stored for total in totals])
+        if call.cost:
+            # The product keeps the layout that it had, and the accumulators come to it.
+            whole = [t.spec.with_attr(DistAttr.replicated(t.spec.mesh, t.spec.ndim)) for t in totals]
+            totals = [self._moved(*pair) for pair in zip(totals, work_out(whole).ready[2:], strict=False)]
+            call = work_out([total.stored for total in totals])
+        self.nodes += expand(call, (x, dout, *totals, None)[:4], attrs, self.source)
         return self.nodes[-1]
+
+    def _moved(self, value: Value, spec: Any) -> Value:
+        if value.spec.attr is spec.attr:
+            return value
+        self.nodes.append(reshard_node(value, value.stored, spec.attr, fused_op.name, self.source))
+        return self.nodes[-1].output
 
     def _deliver(self, total: Value, wanted: Value, cause: str) -> None:
         """Make the fused result the value that later nodes read."""

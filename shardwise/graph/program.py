@@ -86,7 +86,8 @@ class Node:
         return self.call.op is _operand_reshard
 
     def signature(self) -> Signature:
-        return self.call.op.rule.signature([spec and spec.shape for spec in self.call.inputs], self.attrs)
+        shapes = [None if spec is None else spec.shape for spec in self.call.inputs]
+        return self.call.op.rule.signature(shapes, self.attrs)
 
 
 @dataclass(eq=False)

@@ -53,8 +53,8 @@ class _Variable(NamedTuple):
 class Surroundings:
     """A program stays valid while the variables that it may depend on hold what they did before tracing.
 
-    Those are the ways to each tensor and array that it used, flags such as `training`, and the numbers, strings
-    and arrays that the function's code names, except for counters that it only adds to.
+    Those are the ways to each tensor and array that it used, flags such as `training`, and the numbers,
+    strings and arrays that the function's code names, except for counters that it only adds to.
     """
 
     def __init__(self, roots: dict[str, Any]) -> None:

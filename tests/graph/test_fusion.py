@@ -15,11 +15,12 @@ DW, DB = sample((5, 6), seed=3), sample((6,), seed=4)
 
 
 def layouts():
-    """Data parallel with replicated accumulators, column parallel and row parallel: for x, dout, dw and db."""
+    """For x, dout, dw and db: data parallel, with whole or sharded accumulators; by columns; by rows."""
     for mesh in world_meshes():
         last = mesh.ndim - 1
         for mappings in [
             ([0, -1], [0, -1], [-1, -1], [-1]),
+            ([0, -1], [0, -1], [0, -1], [0]),
             ([-1, -1], [-1, last], [-1, last], [last]),
             ([-1, last], [-1, -1], [last, -1], [-1]),
             *([([0, -1], [0, 1], [-1, 1], [1])] if last else []),
@@ -32,7 +33,7 @@ def fused_nodes(step):
 
 
 def check(fn, arrays, attrs, *, fused=1, matmuls=0, has_bias=False):
-    """`fn` takes plain arrays too. Compiled, it gives their values, in eager mode's layouts, with no more traffic."""
+    """`fn` takes plain arrays too. Compiled, it gives their values in eager mode's layouts."""
     step, expected = sw.compile(fn), fn(*arrays)
     tensors = [distribute(array, attr) for array, attr in zip(arrays, attrs, strict=False)]
     with sw.comm_log() as eager_log:

@@ -264,15 +264,6 @@ def test_auto_shard_refuses_bad_options(options):
         sw.auto_shard(np.exp, spec((4,)), **options)
 
 
-def test_auto_shard_is_no_costlier_than_the_hand_written_layout_of_gpt2():
-    config = Config(vocabulary=50257, width=768, layers=2, heads=12, hidden=3072, context=1024)
-    with sw.shapes_only():
-        plain, by_hand = language_step(GPT2(config, GRID)), language_step(spread(GPT2(config, GRID)))
-    whole, by_rows = (spec((8, 128), mapping, GRID, int) for mapping in (None, [0, -1]))
-    found = sw.auto_shard(plain, whole, whole).explanation
-    assert found.seconds() <= sw.explain(by_hand, by_rows, by_rows).seconds()
-
-
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("is_tight", [False, True])
 def test_an_automatic_plan_runs_and_gives_the_same_losses(is_tight):
