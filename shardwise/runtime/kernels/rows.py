@@ -11,7 +11,7 @@ from shardwise.errors import IndexingError
 from shardwise.runtime.kernels.tuning import tunable
 
 # From this many added elements, a sparse product beats `np.add.at`.
-_SPARSE_PRODUCT_FROM = 4096
+_SPARSE_PRODUCT_FROM = 2**15
 
 
 @tunable(work=lambda _: 0)
@@ -46,12 +46,17 @@ def look_up(table: Array, ids: Array, *, first: int, skip: int | None) -> Array:
 
 @tunable(work=lambda table, _, values: values.size * (table.itemsize <= 4))
 def add_to_rows(table: Array, ids: Array, values: Array, *, first: int, skip: int | None) -> Array:
-    """table[ids] += values, where an id may repeat."""
+    """table[ids] += values, where an id may repeat; `table` is C-contiguous."""
     local, held = held_rows(ids, first, len(table), skip)
     values = values.reshape(local.size, table.shape[1])
     xp = array_module(table)
-    if xp is not np or (values.size < _SPARSE_PRODUCT_FROM and table.itemsize > 2):
+    if xp is not np:
         xp.add.at(table, local[held], values[held].astype(table.dtype, copy=False))
+        return table
+    if values.size < _SPARSE_PRODUCT_FROM and table.itemsize > 2:
+        # Only a flat `add.at` takes NumPy's fast loop.
+        places = (local[held] * table.shape[1])[:, None] + np.arange(table.shape[1])
+        np.add.at(table.reshape(-1), places.ravel(), values[held].astype(table.dtype, copy=False).ravel())
         return table
     from scipy.sparse import csr_array
 

@@ -181,3 +181,11 @@ def test_a_nan_query_spoils_only_its_own_result():
     q, k, v, _ = attention_operands(1, 2, 2, 70, 70)
     q[0, 1, 3, 0] = np.nan
     assert_agree(attention.attend, q, k, v, None, None, scale=0.4, diagonal=0)
+
+
+def test_many_rows_add_up_as_few_do():
+    ids, values = sample(700, int), sample((700, 48))
+    expected = np.zeros((10, 48))
+    np.add.at(expected, ids, values)
+    found = rows.add_to_rows(np.zeros((5, 48)), ids, values, first=3, skip=None)
+    np.testing.assert_allclose(found, expected[3:8])

@@ -12,11 +12,14 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 WIDTH = 16
+
+# Untyped: Numba's own annotation would have callers pass the typing context, which it supplies itself.
+intrinsic: Any = extending.intrinsic
 
 _INDEX = ir.IntType(32)
 _WORDS = ir.VectorType(_INDEX, WIDTH)
