@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import io
 import math
 import os
 import sys
@@ -25,10 +26,13 @@ _guard: _Guard | None = None
 
 def guard_start() -> None:
     """Under a launcher, cover the time before MPI starts, when the other ranks may be waiting already."""
-    if launched_as()[1] > 1 and os.environ.setdefault(RANK_PROCESS_VARIABLE, str(os.getpid())) == str(
-        os.getpid()
-    ):
+    pid = str(os.getpid())
+    if launched_as()[1] > 1 and os.environ.setdefault(RANK_PROCESS_VARIABLE, pid) == pid:
         _the_guard().hook()
+        # An abort loses what is buffered, and unbuffered prints of several ranks mix within a line.
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(line_buffering=True, write_through=False)
 
 
 def guard(mpi: Any, watch: Watch) -> None:
@@ -59,7 +63,7 @@ class _Guard:
         self.watch: Watch | None = None
         self.status = Status("finished its program (it returned or exited)", ended=True)
         self.left = False
-        self.replaced: tuple[Any, Any] = sys.excepthook, sys.exit
+        self.other_hook, self.plain_exit = sys.excepthook, sys.exit
 
     @property
     def active(self) -> bool:
@@ -67,21 +71,23 @@ class _Guard:
 
     def hook(self) -> None:
         if sys.excepthook != self.on_exception:
-            self.replaced = sys.excepthook, self.replaced[1]
+            self.other_hook = sys.excepthook
         sys.excepthook, sys.exit = self.on_exception, self.exit
 
     def unhook(self) -> None:
         if sys.excepthook == self.on_exception:
-            sys.excepthook = self.replaced[0]
+            sys.excepthook = self.other_hook
         if sys.exit == self.exit:
-            sys.exit = self.replaced[1]
+            sys.exit = self.plain_exit
 
     def on_exception(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
-        if not self.active or self.replaced[0] is not sys.__excepthook__:
-            self.replaced[0](kind, error, trace)
-        if not self.active:
+        # A hook that was installed on top of this one may call it in turn.
+        other_hook, self.other_hook = self.other_hook, sys.__excepthook__
+        if not self.active or other_hook is not sys.__excepthook__:
+            other_hook(kind, error, trace)
+        if not self.active or self.status.code:
             return
         if isinstance(error, KeyboardInterrupt):
             self.fail(Status("got Ctrl-C", ended=True, code=INTERRUPTED))
@@ -90,13 +96,8 @@ class _Guard:
             self.fail(Status("failed", ended=True, error=text, code=1))
 
     def exit(self, status: object = None, /) -> NoReturn:
-        if (
-            status in (None, 0)
-            or not self.active
-            or threading.current_thread() is not threading.main_thread()
-        ):
-            raise SystemExit(status)
-        raise _WatchedExit(status)
+        ends_the_rank = self.active and threading.current_thread() is threading.main_thread()
+        raise _WatchedExit(status) if ends_the_rank and status not in (None, 0) else SystemExit(status)
 
     def fail(self, status: Status) -> None:
         self.status = status
@@ -129,7 +130,7 @@ class _WatchedExit(SystemExit):
     @property
     def code(self) -> Any:
         read_by_interpreter = sys._getframe().f_back is None
-        if not read_by_interpreter or not self.status or not _the_guard().active:
+        if not read_by_interpreter or self.status in (None, 0) or not _the_guard().active:
             return self.status
         if isinstance(self.status, int):
             status = Status(f"called sys.exit({self.status})", self.source, ended=True, code=self.status)

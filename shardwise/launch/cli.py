@@ -160,7 +160,7 @@ def _batch_script(options: argparse.Namespace, program: list[str], variables: di
         name=os.path.basename(program[2]).removesuffix(".py"),
         ranks=options.ranks,
         threads=options.threads,
-        variables={"PYTHONUNBUFFERED": "1", "PYTHONHASHSEED": "0", **variables},
+        variables={"PYTHONHASHSEED": "0", **variables},
         folder=options.output_dir,
         sbatch_options=options.sbatch,
         srun_options=srun_options + options.mpiexec_args,

@@ -73,7 +73,6 @@ class Mpiexec:
             for name, value in os.environ.items()
             if not name.startswith(_JOB_PREFIXES) or name.startswith(_SETTING_PREFIX)
         }
-        variables.setdefault("PYTHONUNBUFFERED", "1")  # an abort would lose what is buffered
         # Ranks that iterate over a set of strings must meet its items in the same order.
         variables.setdefault("PYTHONHASHSEED", "0")
         if self.is_open_mpi:

@@ -39,6 +39,9 @@ def raises_before_mpi_starts():
 
 
 def all_raise():
+    # As error trackers and traceback formatters do.
+    earlier = sys.excepthook
+    sys.excepthook = lambda *error: earlier(*error)
     gather()
     raise ValueError("the same everywhere")
 
@@ -116,7 +119,7 @@ def is_busy():
 
 def keeps_running():
     gather()
-    os.write(1, f"running {os.getpid()}\n".encode())
+    print("running", os.getpid())
     while True:
         time.sleep(0.01)
         gather()
@@ -139,7 +142,7 @@ def embedded():
             try:
                 gather(length=length)
             except sw.ShardwiseError as error:
-                print(f"caught: {str(error).splitlines()[0]}\n", end="")
+                print("caught:", str(error).splitlines()[0])
     MPI.COMM_WORLD.Barrier()
 
 
