@@ -185,7 +185,7 @@ def _terms(array: np.ndarray, layout: DistAttr, seed: int) -> list[np.ndarray]:
 
 def _assembled(spec: TensorSpec, blocks: list[Any]) -> np.ndarray:
     layout, mesh = spec.attr, spec.mesh
-    terms = np.zeros((mesh.count(layout.partial), *spec.shape), spec.dtype)
+    terms: Any = np.zeros((mesh.count(layout.partial), *spec.shape), spec.dtype)
     filled = set()
     for rank, block in zip(mesh.ranks, map(np.asarray, blocks), strict=True):
         if (block.shape, block.dtype) != (spec.local_shape(rank), spec.dtype):
@@ -194,7 +194,7 @@ def _assembled(spec: TensorSpec, blocks: list[Any]) -> np.ndarray:
                 f"declare {spec.dtype}{list(spec.local_shape(rank))}"
             )
         place = (mesh.index(rank, layout.partial), spec.box(rank))
-        region = terms[place[0], ...][(*box_slices(place[1]), ...)]
+        region = terms[(place[0], *box_slices(place[1]), ...)]
         if place in filled and region.tobytes() != block.tobytes():
             raise _Mismatch("ranks that should hold replicas of an output get different values")
         region[...] = block

@@ -27,6 +27,7 @@ import importlib
 import itertools
 import os
 import random
+import warnings
 import zlib
 from pathlib import Path
 
@@ -66,7 +67,7 @@ class Row:
         self.differentiated = floats if gradient is True else list(gradient or ())
 
     def evaluate(self, arguments):
-        with np.errstate(all="ignore"):
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             return _as_list(self.reference(*(argument.copy() for argument in arguments)))
 
     @functools.cached_property

@@ -20,6 +20,9 @@ for name in [*sw.__all__, "random", "nn", "compile", "save"]:
 print(*OPS)
 """
 
+# tests/gpu runs the table on a device, where every row moves its arguments with this op.
+NEEDS_A_DEVICE = {"to"}
+
 reached, finished = set(), set()
 
 
@@ -60,7 +63,9 @@ def test_every_op_has_a_row():
         root = Path(sw.__file__).parent.parent
         listed = subprocess.check_output([sys.executable, "-c", LIST_OPS], cwd=root, text=True).split()
         assert "matmul" in listed
-        assert not sorted(set(listed) - reached), "no row in tests/op_table reaches these ops"
+        assert not sorted(set(listed) - reached - NEEDS_A_DEVICE), (
+            "no row in tests/op_table reaches these ops"
+        )
 
 
 def _per_rank_noise(x):
