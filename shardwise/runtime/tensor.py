@@ -199,6 +199,9 @@ class DistTensor:
     def sort(self, axis: int = -1, **options: Any) -> None:
         self[...] = np.sort(self, axis, **options)
 
+    def conj(self) -> DistTensor:
+        return HANDLERS[np.conjugate](self) if self.dtype.kind == "c" else self.copy()
+
     def fill(self, value: Any) -> None:
         self[...] = value
 
@@ -212,7 +215,7 @@ class DistTensor:
     cumsum, cumprod, argsort = _method(np.cumsum), _method(np.cumprod), _method(np.argsort)
     squeeze, swapaxes = _method(np.squeeze), _method(np.swapaxes)
     ravel = flatten = _method(np.ravel)
-    conj = conjugate = _method(np.conjugate)
+    conjugate = conj
     clip, round, dot = _method(np.clip), _method(np.round), _method(np.dot)
     take, nonzero, repeat = _method(np.take), _method(np.nonzero), _method(np.repeat)
     diagonal, trace = _method(np.diagonal), _method(np.trace)

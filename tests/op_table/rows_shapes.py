@@ -83,5 +83,6 @@ ROWS = [
     Row("assign at indices", assigned([4, 0, 4]), M, real(3, 3)),
     Row("mask", lambda x: x[M > 0], M),
     Row("assign under a mask", assigned(M[:, 0] > 0), M, real((M[:, 0] > 0).sum(), 3)),
+    Row("the conj method keeps bools", lambda x: x.conj(), bools(3), layouts=1),
     Row("nonzero", np.nonzero, bools(5, 3)),
 ]

@@ -133,8 +133,8 @@ def _fill_gradient(g: DistTensor, _: Any, __: Any, mask: DistTensor, ___: Any, c
 
 
 @define_op(
-    "mask_fill", _fill_signature, exchange=_fill_exchange, dtype=like_first, gradient=_fill_gradient, saves=(1,),
-    overwrites=(0,),
+    "mask_fill", _fill_signature, exchange=_fill_exchange, dtype=like_first, gradient=_fill_gradient,
+    saves=(1,), overwrites=(0,),
 )  # fmt: skip
 def _fill(x: Array, mask: Array, values: Array, *, counts: Counts) -> Array:
     x[mask] = values
