@@ -69,10 +69,11 @@ class Rule:
         forward = solve(signature, mesh, specs, _output_dtypes(signature, specs))
         ready = layouts(signature, mesh, forward)[0]
         given = [
-            spec and attr and spec.with_attr(attr.reduced()) for spec, attr in zip(specs, ready, strict=True)
+            spec.with_attr(attr.reduced()) if spec and attr else None
+            for spec, attr in zip(specs, ready, strict=True)
         ]
         backward = gradient_signature(signature, specs)
-        dtypes = [spec and spec.dtype for spec in specs] + [None] * len(signature.outputs)
+        dtypes = [spec.dtype if spec else None for spec in specs] + [None] * len(signature.outputs)
         choice = solve(backward, mesh, given + _flatten(output_grads), dtypes, Choice(forward.splits))
         wanted, results = layouts(backward, mesh, choice)
         nested = _nest(wanted, inputs) + _nest(wanted[len(specs) :], output_grads)
@@ -86,7 +87,7 @@ class Rule:
         shapes = tuple(spec and spec.shape for spec in results)
         if "output_shapes" in inspect.signature(self._signature).parameters:
             attrs = {**attrs, "output_shapes": shapes}
-        signature = self.signature([spec and spec.shape for spec in specs], attrs)
+        signature = self.signature([spec.shape if spec else None for spec in specs], attrs)
         if outputs is not None and (
             len(shapes) != len(signature.shapes)
             or any(given not in (None, made) for given, made in zip(shapes, signature.shapes, strict=True))

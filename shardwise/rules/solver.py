@@ -240,7 +240,7 @@ def gradient_signature(signature: Signature, inputs: Sequence[TensorSpec | None]
     return Signature(
         signature.inputs + signature.outputs,
         signature.inputs + (None,) * len(gradients),
-        tuple(spec and spec.shape for spec in inputs) + (None,) * len(gradients),
+        tuple(spec.shape if spec else None for spec in inputs) + (None,) * len(gradients),
         linear=(tuple(gradients),),
         reduced=(
             *(

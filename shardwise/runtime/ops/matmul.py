@@ -166,7 +166,10 @@ def weight_gradient(x: DistTensor, dout: DistTensor) -> Accumulable:
         return fused_op(x, dout, None, None, multi_precision=True, has_bias=False)[0]
 
     def add_to(total: DistTensor) -> DistTensor | None:
-        attrs = {"multi_precision": total.dtype != promoted(x.dtype, dout.dtype), "has_bias": False}
+        attrs: dict[str, Any] = {
+            "multi_precision": total.dtype != promoted(x.dtype, dout.dtype),
+            "has_bias": False,
+        }
         call = fused_op.look_up((x, dout, total, None), None, attrs)
         if call.cost or call.output is not total._spec:
             return None
