@@ -30,7 +30,7 @@ def compare(cupy):
     def moved(x):
         return tuple(map(moved, x)) if type(x) is tuple else cupy.asarray(x) if type(x) is np.ndarray else x
 
-    def compare(path, *arguments, changes=(), **options):
+    def compare(path, *arguments, changes=(), consumes=(), **options):
         family, name = path.split(".")
         plain = getattr(importlib.import_module(f"shardwise.runtime.kernels.{family}"), name).__wrapped__
         twin = getattr(importlib.import_module(f"shardwise.runtime.kernels.cuda.{family}"), name)
@@ -45,7 +45,7 @@ def compare(cupy):
         for at, given in enumerate(arguments):
             if at in changes:
                 assert_close(on_device[at], on_host[at])
-            elif isinstance(given, np.ndarray):
+            elif isinstance(given, np.ndarray) and at not in consumes:
                 assert on_device[at].get().tobytes() == given.tobytes()
         return actual
 
@@ -157,7 +157,7 @@ def test_attention_weights(compare, keys, diagonal):
     scores = sample((2, 1, 4, keys), np.float32)
     scores[1, 0, 0, -1] = np.nan if diagonal == 0 else 50
     scores[1, 0, 3] = -np.inf
-    compare("attention.weigh", scores, None, changes=(0,), scale=0.5, diagonal=diagonal)
+    compare("attention.weigh", scores, None, consumes=(0,), scale=0.5, diagonal=diagonal)
 
 
 @pytest.mark.parametrize("centered", [True, False])
