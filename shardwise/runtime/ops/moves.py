@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -47,21 +46,13 @@ class _Reshard(Function):
 # The gradient is the same value; `backward` brings it to the input's layout.
 reshard_op = _Reshard("reshard", _unchanged, _compact, gradient=lambda g, *_, **__: (g,), saves=())
 
-_listed_attr = lru_cache(maxsize=1024)(as_attr)
-
 
 @implements("reshard")
 def _reshard(
     x: DistTensor, placements: PlacementsLike, mesh: ProcessMesh | None = None, cause: str = "reshard"
 ) -> DistTensor:
-    if type(placements) is DistAttr:
-        layout = as_attr(placements, mesh or placements.mesh, x.ndim)
-    else:
-        try:
-            listed = tuple(placements) if type(placements) is list else placements
-            layout = _listed_attr(listed, mesh or x._spec.attr.mesh, len(x._spec.shape))
-        except TypeError:
-            layout = as_attr(placements, mesh or x.mesh, x.ndim)
+    mesh = mesh or (placements if type(placements) is DistAttr else x._spec.attr).mesh
+    layout = as_attr(placements, mesh, len(x._spec.shape))
     return reshard_op(x, layout=layout, cause=cause)
 
 
