@@ -104,7 +104,7 @@ def clip_grad_norm(params: Params, max_norm: float) -> DistTensor:
                 ids, values = grad.merged()
                 param.grad = RowGradient([(ids, values * scales[key], -1)], grad._spec)
             else:
-                grad._become(astype(ufunc_op(np.multiply).consuming((0,), grad, scales[key]), grad.dtype))  # type: ignore[attr-defined]
+                grad._become(astype(ufunc_op(np.multiply).consuming((0,), grad, scales[key]), grad.dtype))
         return astype(norm, np.result_type(*(key[1] for key in scales)))
 
 

@@ -94,7 +94,7 @@ def _sum_of_squares(x: Any) -> float:
     total = doubles(0)
     for at in range(0, len(x), WIDTH):
         values = load(x, at, 0)
-        total = total + values * values
+        total += values * values
     return sum_of(total)
 
 
