@@ -45,6 +45,7 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--rounds", type=int, default=2, help="how often each job runs")
     parser.add_argument("--chart", type=Path, help="also draw the comparison into this image file")
+    parser.add_argument("--samples", type=Path, help="also write every sample into this JSON file")
     options = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 
@@ -56,6 +57,8 @@ def main() -> None:
     ]
     if not results:
         sys.exit(f"no work matches {options.pattern!r}")
+    if options.samples:
+        options.samples.write_text(json.dumps(results))
     report.check_values(results)
     print(report.tables(results))
     if options.chart:
