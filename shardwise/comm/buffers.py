@@ -11,12 +11,14 @@ import numpy as np
 from shardwise.comm.devices import Array, device_of, module_for
 
 POOLED_BYTES = 128 * 1024
-IDLE_LIMIT_BYTES = 512 * 1024**2
 _ALIGNMENT = 64
 
 
 class _Pool:
     """Idle buffers by size. Idle and lent bytes together stay within the most that was ever lent."""
+
+    # Not a global: buffers still come back after the interpreter has cleared those.
+    IDLE_LIMIT_BYTES = 512 * 1024**2
 
     def __init__(self) -> None:
         self.idle: dict[int, list[tuple[np.ndarray, int]]] = {}
@@ -34,7 +36,7 @@ class _Pool:
 
     def give_back(self, nbytes: int, buffer: tuple[np.ndarray, int]) -> None:
         self.lent_bytes -= nbytes
-        if self.idle_bytes + nbytes <= IDLE_LIMIT_BYTES:
+        if self.idle_bytes + nbytes <= self.IDLE_LIMIT_BYTES:
             self.idle.setdefault(nbytes, []).append(buffer)
             self.idle_bytes += nbytes
 
