@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from shardwise.comm import buffers, log, shared_memory, timeline
+from shardwise.comm import buffers, log, timeline
 from shardwise.comm.devices import Array
 from shardwise.comm.dtypes import HALF_FLOATS, REDUCERS, identity
 from shardwise.comm.plan import Step
@@ -64,43 +64,20 @@ def _exchange(step: Step, block: Array) -> Array | None:
     if step.kind == "all_gather" and transport.offers(step):
         _gather_natively(transport, step, kept, result)
         return result
-    swaps = []
+    swaps, staged = [], []
     outgoing = last_sent = None
     for message in step.messages:
         if message.send != last_sent:
             last_sent = message.send
-            outgoing = None if last_sent is None else _at(block, last_sent)
-        swaps.append(
-            (message.peer, outgoing, None if message.receive is None else _at(result, message.receive))
-        )
-    _copy_across(transport, step, swaps)
-    return result
-
-
-def _outboxes_for(step: Step) -> shared_memory.Outboxes | None:
-    outboxes = shared_memory.outboxes
-    large = step.transfer.source.nbytes >= shared_memory.SMALLEST_BYTES
-    return outboxes if large and outboxes is not None and outboxes.serve(step) else None
-
-
-def _copy_across(transport: Transport, step: Step, swaps: list[tuple[int, Array, Array]]) -> None:
-    """For each (peer, outgoing, destination), send one view and fill the other."""
-    if outboxes := _outboxes_for(step):
-        for arrivals in outboxes.deliver(step, swaps, transport.exchange):
-            for destination, chunk, values in arrivals:
-                destination[chunk] = values
-        return
-    dense, staged = [], []
-    packed = last_sent = None
-    for peer, outgoing, incoming in swaps:
-        if outgoing is not last_sent:
-            last_sent, packed = outgoing, None if outgoing is None else buffers.contiguous(outgoing)
+            outgoing = None if last_sent is None else buffers.contiguous(_at(block, last_sent))
+        incoming = None if message.receive is None else _at(result, message.receive)
         if incoming is not None and not incoming.flags.c_contiguous:
             staged.append((incoming, incoming := _empty(step, incoming.shape)))
-        dense.append((peer, packed, incoming))
-    transport.exchange(step, dense)
+        swaps.append((message.peer, outgoing, incoming))
+    transport.exchange(step, swaps)
     for place, arrived in staged:
         place[...] = arrived
+    return result
 
 
 def _reduce_scatter(step: Step, block: Array) -> Array:
@@ -131,7 +108,7 @@ def _all_reduce(step: Step, block: Array) -> Array:
         theirs = dict(zip(step.group, cuts, strict=True))
         mine = theirs.pop(step.rank)
         _reduce_into(transport, step, flat[mine], term[mine], [(p, term[cut]) for p, cut in theirs.items()])
-        _copy_across(transport, step, [(peer, flat[mine], flat[cut]) for peer, cut in theirs.items()])
+        transport.exchange(step, [(peer, flat[mine], flat[cut]) for peer, cut in theirs.items()])
     return total
 
 
@@ -142,22 +119,12 @@ def _reduce_into(
     transport: Transport, step: Step, total: Array, own: Array, outgoing: list[tuple[int, Array]]
 ) -> None:
     """Send each peer its term, and reduce theirs with `own` in group order, so that replicas agree."""
-    if outboxes := _outboxes_for(step):
-        for arrivals in outboxes.deliver(step, [(*send, total) for send in outgoing], transport.exchange):
-            if arrivals:
-                chunk = arrivals[0][1]
-                _reduce(step, total[chunk], own[chunk], [values for _, _, values in arrivals])
-        return
     swaps = []
     terms: list[Array] = []
     for peer, term in outgoing:
         terms.append(_empty(step, total.shape) if terms else total)
         swaps.append((peer, buffers.contiguous(term), terms[-1]))
     transport.exchange(step, swaps)
-    _reduce(step, total, own, terms)
-
-
-def _reduce(step: Step, total: Array, own: Array, terms: list[Array]) -> None:
     terms.insert(step.group.index(step.rank), own)
     reduce = REDUCERS[step.reduction or "sum"]
     if len(terms) > 2 and total.dtype in HALF_FLOATS:

@@ -22,7 +22,7 @@ from shardwise.comm.tiling import (
 from shardwise.layout import DistAttr, Shape, TensorSpec, box_shape, part
 
 # Up to this size, two ranks finish an allreduce sooner by swapping whole terms than halves.
-SWAP_TERMS_BYTES = 64 * 1024
+SWAP_TERMS_BYTES = 2 * 1024**2
 
 
 @dataclass(frozen=True)

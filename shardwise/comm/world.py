@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import re
-import shutil
 import sys
 import time
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.comm import faults, shared_memory
+from shardwise.comm import faults
 from shardwise.comm.environment import THREAD_VARIABLES, launched_as, usable_cores
 from shardwise.comm.settings import read_environment, settings
 from shardwise.comm.watch import Watch
@@ -97,8 +96,6 @@ def _start(mpi: Any, comm: Any) -> World:
     mine = usable_cores()
     neighbours = sum(bool(mine & theirs) for theirs in node.allgather(mine))
     local_rank, local_size = node.rank, node.size
-    if all(node.allgather(_can_share_memory(local_size))):
-        shared_memory.open_outboxes(mpi, private, node)
     node.Free()
     watch = Watch(private.Dup(), private.size == mpi.COMM_WORLD.size)
     _unlink_shared_memory(alone=mpi.COMM_WORLD.size == 1)
@@ -126,15 +123,6 @@ def _duplicate(comm: Any) -> Any:
             warn_after = math.inf
         time.sleep(min(waited / 10, 0.01))
     return private
-
-
-def _can_share_memory(local_size: int) -> bool:
-    """A container's /dev/shm is often small, and writing past its end kills the process."""
-    room = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else math.inf
-    return (
-        os.environ.get("SHARDWISE_SHARED_MEMORY") != "0"
-        and room > 2 * local_size * shared_memory.OUTBOX_BYTES
-    )
 
 
 def _unlink_shared_memory(alone: bool) -> None:

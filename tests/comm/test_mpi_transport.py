@@ -8,7 +8,6 @@ import pytest
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard
 from shardwise.comm import mpi_transport as module
-from shardwise.comm import shared_memory
 from shardwise.comm.plan import Transfer, plan_transfer
 from shardwise.comm.world import world
 from tests.support import all_layouts, assert_same, distribute, sample, world_meshes
@@ -105,8 +104,7 @@ def test_a_long_wait_is_no_fault(mesh):
 
 @pytest.mark.skipif("SHARDWISE_TEST_HUGE" not in os.environ, reason="needs 13 GiB; set SHARDWISE_TEST_HUGE=1")
 @pytest.mark.ranks(2, timeout=1200)
-def test_one_message_past_two_to_the_31_elements(mesh, monkeypatch):
-    monkeypatch.setattr(shared_memory, "outboxes", None)
+def test_one_message_past_two_to_the_31_elements(mesh):
     # One row: rank 1 sends its whole half to rank 0. The period 251 is prime, so a shifted piece shows.
     periods = 2**31 // 251 + 1000
     pattern = [np.arange(251, dtype=np.uint8) + np.uint8(rank) for rank in range(2)]
