@@ -40,10 +40,11 @@ def solve(
         step = -squared / float(np.vdot(direction, curvature))
         curvature *= step
         residual += curvature
-        del curvature  # The next temporary takes its memory, which is still in the cache.
-        u += step * direction
+        del curvature  # The next one takes its memory.
+        direction *= step
+        u += direction
         previous, squared = squared, float(np.vdot(residual, residual))
-        direction *= squared / previous
+        direction *= squared / previous / step
         direction += residual
         norms.append(squared**0.5)
     return u, norms
