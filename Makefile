@@ -32,7 +32,8 @@ test-install: $(call needs,dev)
 	PYTHON=$(PYTHON) bash .ci/check-install
 
 test-gpu: $(call needs,mpich dev $(CUDA))
-	SHARDWISE_TEST_GPU=1 $(PYTHON) -m pytest -q tests/gpu $(ARGS)
+	SHARDWISE_TEST_GPU=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTEST_PLUGINS=shardwise.launch.pytest_plugin \
+		$(PYTHON) -m pytest -q tests/gpu $(ARGS)
 
 lint: $(call needs,dev)
 	$(PYTHON) -m ruff format --check .
