@@ -74,9 +74,9 @@ def accumulate() -> Trial:
     return Trial(step, lambda _: joined(total, 1))
 
 
-def conjugate_gradient() -> Trial:
+def conjugate_gradient(side: int) -> Trial:
     """Ghost rows, no temporaries, and BLAS for the updates."""
-    source = mine(works.poisson_source())
+    source = mine(works.poisson_source(side))
     framed, product = np.zeros((len(source) + 2, source.shape[1])), np.empty_like(source)
     direction = framed[1:-1]
     above = comm.rank - 1 if comm.rank else MPI.PROC_NULL
@@ -133,6 +133,7 @@ BY_HAND: Contender = {
     "look up": look_up,
     "add_n": add_n,
     "accumulate": accumulate,
-    "conjugate gradient": conjugate_gradient,
+    **works.each_grid(conjugate_gradient),
 }
-FLOOR: Contender = {"mlp": partial(products, False), "block": partial(products, True)}
+BLOCK_FLOOR: Contender = {"block": partial(products, True)}
+FLOOR: Contender = {"mlp": partial(products, False), **BLOCK_FLOOR}

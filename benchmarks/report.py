@@ -18,11 +18,7 @@ TARGETS = [
     *((work, "shardwise", "DTensor", 0.3) for work in ("add 8x8", "matmul 8x8")),
     ("reshard 4 KiB", "shardwise", "JAX", 0.5),
     *((LARGE_RESHARDS, "shardwise", *goal) for goal in (("by hand", 0.7), ("JAX", 0.5), ("DTensor", 0.125))),
-    *(
-        (work, "shardwise", *goal)
-        for work in ("mlp", "block")
-        for goal in (("floor", 1.12), ("DTensor", 0.8), ("JAX", 0.85))
-    ),
+    *((LAYERS, "shardwise", *goal) for goal in (("floor", 1.12), ("DTensor", 0.8), ("JAX", 0.85))),
     (LAYERS, "compiled", "shardwise", 1),
     *(
         (work, "shardwise", peer, 1)
@@ -37,9 +33,10 @@ TARGETS = [
         for peer in ("DTensor", "JAX")
     ),
     ("accumulate", "shardwise", "unfused", 1),
-    ("conjugate gradient", "shardwise", "by hand", 1.1),
+    *((work, "shardwise", "by hand", 1.1) for work in works.each_grid(print)),
     *((f"large {work}", "one rank", "NumPy", 1.05) for work in ("elementwise", "sum", "matmul")),
     ("block", "shardwise", "one rank", 1 / 1.8),
+    ("block", "floor", "one rank's floor", None),
 ]
 
 
@@ -98,8 +95,8 @@ def tables(results: list[dict]) -> str:
     for work, ours, peer, limit in TARGETS:
         if (work, ours) in medians and (work, peer) in medians:
             ratio = medians[work, ours] / medians[work, peer]
-            verdict = "met" if ratio <= limit else "**missed**"
-            ratios.append([work, f"{ours} / {peer}", f"{ratio:.3f}", f"{limit:.3g}", verdict])
+            goal = [f"{limit:.3g}", "met" if ratio <= limit else "**missed**"] if limit else ["", ""]
+            ratios.append([work, f"{ours} / {peer}", f"{ratio:.3f}", *goal])
     models = []
     for work, tokens in (
         ("gpt2 fine-tune", works.BATCH * works.SEQUENCE),

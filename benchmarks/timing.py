@@ -1,24 +1,24 @@
-"""Runs inside a job: times its contenders on each work, in alternation, and writes the samples as JSON."""
+"""Timing contenders in alternation, so that a change in the machine's speed reaches them all alike."""
 
-import json
-import re
 import resource
-import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from mpi4py import MPI
 
 SAMPLE_SECONDS = 0.02
-WORK_SECONDS = 1.0
+WORK_SECONDS = 2.0
+comm = MPI.COMM_WORLD
 
 
 class Trial(NamedTuple):
     step: Callable[[], Any]
     whole: Callable[[Any], Any] | None = None
     """From the first step's result to the full value, which must agree among the contenders."""
+    alone: bool = False
+    """Rank 0 drives all cores, and the other ranks sleep meanwhile."""
 
 
 Contender = dict[str, Callable[[], Trial]]
@@ -32,37 +32,35 @@ def fingerprint(value: Any) -> list[float]:
     return [float(np.linalg.norm(flat)), *(probes @ folded).tolist()]
 
 
-def run_job(contenders: dict[str, Contender], rank: int, slowest: Callable[[float], float]) -> None:
-    """`slowest` is the maximum over the job's ranks. The command line gives a pattern and a result file."""
-    pattern, path = sys.argv[1:]
-    results = []
-    for work in dict.fromkeys(work for works in contenders.values() for work in works):
-        if re.search(pattern, work):
-            trials = {name: works[work]() for name, works in contenders.items() if work in works}
-            results += _race(work, trials, slowest)
-    if rank == 0:
-        Path(path).write_text(json.dumps(results))
+def _timed(trial: Trial, repeats: int) -> float:
+    """Seconds a step, on the slowest rank."""
+    comm.Barrier()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        trial.step()
+    seconds = (time.perf_counter() - start) / repeats
+    if trial.alone:
+        finished = comm.Ibarrier()
+        while not finished.Test():
+            time.sleep(0.005)
+    return comm.allreduce(seconds, MPI.MAX)
 
 
-def _race(work: str, trials: dict[str, Trial], slowest: Callable[[float], float]) -> list[dict]:
-    def timed(step: Callable[[], Any], repeats: int) -> float:
-        slowest(0.0)
-        start = time.perf_counter()
-        for _ in range(repeats):
-            step()
-        return slowest(time.perf_counter() - start) / repeats
-
+def race(work: str, trials: dict[str, Trial]) -> list[dict]:
     results, repeats, rounds = {}, {}, 15
     for name, trial in trials.items():
         first = trial.step()
         values = trial.whole and fingerprint(trial.whole(first))
         del first
-        seconds = min(timed(trial.step, 1) for _ in range(2))
+        seconds = min(_timed(trial, 1) for _ in range(2))
         repeats[name] = max(1, round(SAMPLE_SECONDS / seconds))
         rounds = min(rounds, max(3, round(WORK_SECONDS / seconds)))
         results[name] = {"work": work, "contender": name, "values": values, "seconds": []}
     for _ in range(rounds):
         for name, trial in trials.items():
-            results[name]["seconds"].append(timed(trial.step, repeats[name]))
-    peak_bytes = slowest(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024.0)
+            # The contender before has emptied the caches. Steps too long to repeat do not fit in them anyway.
+            if repeats[name] > 1:
+                _timed(trial, 1)
+            results[name]["seconds"].append(_timed(trial, repeats[name]))
+    peak_bytes = comm.allreduce(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, MPI.MAX)
     return [{**result, "peak_bytes": peak_bytes} for result in results.values()]

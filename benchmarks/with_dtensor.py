@@ -1,5 +1,6 @@
 """PyTorch DTensor over gloo, with the tensor-parallel styles and fused operators that its users pick."""
 
+import atexit
 import os
 import sys
 from functools import partial
@@ -19,12 +20,13 @@ from torch.distributed.tensor.parallel import (
 from torch.nn import functional
 
 from benchmarks import works
-from benchmarks.timing import Trial, run_job
+from benchmarks.timing import Trial
 
 comm = MPI.COMM_WORLD
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 torch.set_num_threads(1)
-dist.init_process_group("gloo", f"file://{sys.argv[-1]}.store", rank=comm.rank, world_size=comm.size)
+dist.init_process_group("gloo", f"file://{sys.argv[1]}.store", rank=comm.rank, world_size=comm.size)
+atexit.register(dist.destroy_process_group)
 mesh = init_device_mesh("cpu", (comm.size,))
 PLACEMENTS = {"R": Replicate(), "P": Partial(), "S0": Shard(0), "S1": Shard(1)}
 
@@ -205,7 +207,3 @@ DTENSOR = {
     "gpt2 fine-tune": fine_tune,
     "gpt2 generate": generate,
 }
-
-if __name__ == "__main__":
-    run_job({"DTensor": DTENSOR}, comm.rank, partial(comm.allreduce, op=MPI.MAX))
-    dist.destroy_process_group()

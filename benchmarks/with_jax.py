@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from benchmarks import works
-from benchmarks.timing import Trial, run_job
+from benchmarks.timing import Trial
 
 DEVICES = 2
 jax.config.update("jax_platforms", "cpu")
@@ -218,6 +218,3 @@ JAX = {
     "gpt2 fine-tune": fine_tune,
     "gpt2 generate": generate,
 }
-
-if __name__ == "__main__":
-    run_job({"JAX": JAX}, 0, float)

@@ -1,16 +1,16 @@
-"""shardwise, eager with default settings and under `sw.compile`, in one job with mpi4py and the floor."""
+"""shardwise, eager with default settings and under `sw.compile`."""
 
 import dataclasses
 from functools import partial
 
 import numpy as np
-from mpi4py import MPI
 
 import shardwise as sw
-from benchmarks import by_hand, works
-from benchmarks.timing import Contender, Trial, run_job
+from benchmarks import works
+from benchmarks.timing import Contender, Trial
 from shardwise import Partial, Replicate, Shard
 from shardwise.examples import language
+from shardwise.examples.conjugate_gradient import solve
 from shardwise.examples.gpt2 import GPT2
 
 mesh = sw.init_mesh(dim_names=("tp",))
@@ -98,10 +98,8 @@ def accumulate(fused: bool) -> Trial:
     )
 
 
-def conjugate_gradient() -> Trial:
-    from shardwise.examples.conjugate_gradient import solve
-
-    source = spread(works.poisson_source(), 0)
+def conjugate_gradient(side: int) -> Trial:
+    source = spread(works.poisson_source(side), 0)
     return Trial(lambda: solve(source, tolerance=0, max_iterations=works.CG_ITERATIONS)[0], np.asarray)
 
 
@@ -146,26 +144,13 @@ EAGER: Contender = {
     "data-parallel AdamW": data_parallel,
     "add_n": add_n,
     "accumulate": partial(accumulate, True),
-    "conjugate gradient": conjugate_gradient,
+    **works.each_grid(conjugate_gradient),
     "gpt2 fine-tune": fine_tune,
     "gpt2 generate": generate,
 }
 COMPILED: Contender = {
     work: lambda work=work: EAGER[work](wrap=sw.compile) for work in ("mlp", "block", "data-parallel AdamW")
 }
-
-if __name__ == "__main__":
-    if sw.world_size() == 1:
-        contenders = {
-            "one rank": {"block": EAGER["block"], **large_arrays(spread)},
-            "NumPy": large_arrays(np.asarray),
-        }
-    else:
-        contenders = {
-            "shardwise": EAGER,
-            "compiled": COMPILED,
-            "unfused": {"accumulate": partial(accumulate, False)},
-            "by hand": by_hand.BY_HAND,
-            "floor": by_hand.FLOOR,
-        }
-    run_job(contenders, sw.rank(), partial(MPI.COMM_WORLD.allreduce, op=MPI.MAX))
+UNFUSED: Contender = {"accumulate": partial(accumulate, False)}
+ONE_RANK: Contender = {"block": EAGER["block"], **large_arrays(spread)}
+NUMPY = large_arrays(np.asarray)

@@ -11,7 +11,7 @@ RESHARDS = (("S0", "R"), ("P", "R"), ("P", "S0"), ("S0", "S1"))
 BATCH, SEQUENCE, WIDTH, HEADS, HIDDEN, VOCABULARY = 4, 128, 768, 12, 3072, 50257
 HEAD_SIZE = WIDTH // HEADS
 LEARNING_RATE = 1e-4
-CG_SIDE, CG_ITERATIONS = 1024, 20
+CG_SIDES, CG_ITERATIONS = (1024, 2048), 20
 MODEL, PROMPT_TOKENS, NEW_TOKENS = "distilbert/distilgpt2", 16, 32
 
 
@@ -22,6 +22,10 @@ def each_reshard(trial: Callable) -> dict[str, Callable]:
         for size, shape in RESHARD_SHAPES.items()
         for source, target in RESHARDS
     }
+
+
+def each_grid(trial: Callable) -> dict[str, Callable]:
+    return {f"conjugate gradient {side}²": partial(trial, side) for side in CG_SIDES}
 
 
 def normal(*shape: int, seed: int = 0, scale: float = 1.0) -> np.ndarray:
@@ -73,8 +77,8 @@ def accumulation_operands() -> tuple[np.ndarray, np.ndarray]:
     return normal(64, WIDTH), normal(64, HIDDEN)
 
 
-def poisson_source() -> np.ndarray:
-    return normal(CG_SIDE, CG_SIDE).astype(np.float64)
+def poisson_source(side: int) -> np.ndarray:
+    return normal(side, side).astype(np.float64)
 
 
 def model_weights() -> dict[str, np.ndarray]:
