@@ -1,6 +1,7 @@
 """Run every contender in turn on the same two cores, check that they agree, and print the comparison."""
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -12,18 +13,19 @@ from pathlib import Path
 from tqdm import tqdm
 
 from benchmarks import report
+from benchmarks.contenders import CONTENDERS
 from shardwise.comm.environment import THREAD_VARIABLES
 
 PEERS = ("DTensor", "JAX")
-# For these each contender gets a job of its own, so that the job's peak memory is the contender's.
+# For these each contender also gets a job of its own, so that the job's peak memory is the contender's.
 MODEL_WORKS = ("gpt2 fine-tune", "gpt2 generate")
 
 
-def run(ranks: int, pattern: str, contenders: list[str]) -> list[dict]:
+def run(pattern: str, contenders: list[str]) -> list[dict]:
     environment = {**os.environ, **dict.fromkeys(THREAD_VARIABLES, "1")}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "results.json")
-        launch = [sys.executable, "-m", "shardwise", "run", "-n", str(ranks), "-m", "benchmarks.job"]
+        launch = [sys.executable, "-m", "shardwise", "run", "-n", "2", "-m", "benchmarks.job"]
         subprocess.run([*launch, str(path), pattern, *contenders], env=environment, check=True, timeout=900)
         return json.loads(path.read_text())
 
@@ -34,28 +36,23 @@ def main() -> None:
         "pattern", nargs="?", default="", help="only works whose name matches this expression"
     )
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="which to include")
-    parser.add_argument("--rounds", type=int, default=1, help="how often each job runs")
+    parser.add_argument("--rounds", type=int, default=1, help="how often the job runs")
     parser.add_argument("--chart", type=Path, help="also draw the comparison into this image file")
     parser.add_argument("--samples", type=Path, help="also write every sample into this JSON file")
     options = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 
-    pattern = f"^(?!gpt2).*(?:{options.pattern})"
-    runs = [
-        (2, pattern, ["shardwise", "compiled", "unfused", *options.peers, "by hand", "floor"]),
-        (1, pattern, ["one rank", "one rank's floor", "NumPy"]),
-    ]
+    contenders = [name for name in CONTENDERS if name in options.peers or name not in PEERS]
+    results = [result for _ in range(options.rounds) for result in run(options.pattern, contenders)]
     models = [work for work in MODEL_WORKS if re.search(options.pattern, work)]
-    runs += [(2, work, [name]) for work in models for name in ("shardwise", *options.peers)]
-    results = [
-        result for entry in tqdm(runs * options.rounds, unit="job", disable=None) for result in run(*entry)
-    ]
+    lone_jobs = list(itertools.product(models, ("shardwise", *options.peers)))
+    peaks = {(work, name): run(work, [name])[0]["peak_bytes"] for work, name in tqdm(lone_jobs, "memory")}
     if not results:
         sys.exit(f"no work matches {options.pattern!r}")
     if options.samples:
         options.samples.write_text(json.dumps(results))
     report.check_values(results)
-    print(report.tables(results))
+    print(report.tables(results, peaks))
     if options.chart:
         report.draw(results, options.chart)
 

@@ -110,12 +110,12 @@ def conjugate_gradient(side: int) -> Trial:
     return Trial(step, joined)
 
 
-def products(attention: bool) -> Trial:
+def products(attention: bool, ranks: int = comm.size) -> Trial:
     """Each forward product and its two gradients, on this rank's shards, into memory that is ready."""
-    tokens, width, hidden = works.BATCH * works.SEQUENCE, works.WIDTH, works.HIDDEN // comm.size
+    tokens, width, hidden = works.BATCH * works.SEQUENCE, works.WIDTH, works.HIDDEN // ranks
     shapes = [((), tokens, width, hidden), ((), tokens, hidden, width)]
     if attention:
-        heads, own = (works.BATCH, works.HEADS // comm.size), width // comm.size
+        heads, own = (works.BATCH, works.HEADS // ranks), width // ranks
         shapes += [((), tokens, width, 3 * own), ((), tokens, own, width)]
         shapes += [(heads, works.SEQUENCE, works.HEAD_SIZE, works.SEQUENCE)]
         shapes += [(heads, works.SEQUENCE, works.SEQUENCE, works.HEAD_SIZE)]
@@ -135,5 +135,5 @@ BY_HAND: Contender = {
     "accumulate": accumulate,
     **works.each_grid(conjugate_gradient),
 }
-BLOCK_FLOOR: Contender = {"block": partial(products, True)}
-FLOOR: Contender = {"mlp": partial(products, False), **BLOCK_FLOOR}
+FLOOR: Contender = {"mlp": partial(products, False), "block": partial(products, True)}
+ONE_RANK_FLOOR: Contender = {"block": partial(products, True, 1)}

@@ -6,21 +6,10 @@ import re
 import sys
 from pathlib import Path
 
-from benchmarks.timing import Contender, Trial, comm, race
+from tqdm import tqdm
 
-# Each contender's module and table.
-CONTENDERS = {
-    "shardwise": ("with_shardwise", "EAGER"),
-    "compiled": ("with_shardwise", "COMPILED"),
-    "unfused": ("with_shardwise", "UNFUSED"),
-    "DTensor": ("with_dtensor", "DTENSOR"),
-    "JAX": ("with_jax", "JAX"),
-    "by hand": ("by_hand", "BY_HAND"),
-    "floor": ("by_hand", "FLOOR"),
-    "one rank": ("with_shardwise", "ONE_RANK"),
-    "one rank's floor": ("by_hand", "BLOCK_FLOOR"),
-    "NumPy": ("with_shardwise", "NUMPY"),
-}
+from benchmarks.contenders import CONTENDERS, ON_RANK_0
+from benchmarks.timing import Contender, Trial, comm, race
 
 
 def contender(name: str) -> Contender:
@@ -29,7 +18,7 @@ def contender(name: str) -> Contender:
 
 
 def prepared(name: str, work: str) -> Trial:
-    if name != "JAX":
+    if name not in ON_RANK_0:
         return contender(name)[work]()
     return (Trial(lambda: None) if comm.rank else contender(name)[work]())._replace(alone=True)
 
@@ -37,9 +26,9 @@ def prepared(name: str, work: str) -> Trial:
 def main() -> None:
     path, pattern, *names = sys.argv[1:]
     results = []
-    for work in dict.fromkeys(work for name in names for work in contender(name)):
-        if re.search(pattern, work):
-            results += race(work, {name: prepared(name, work) for name in names if work in contender(name)})
+    works = dict.fromkeys(work for name in names for work in contender(name) if re.search(pattern, work))
+    for work in tqdm(works, "timing", disable=comm.rank > 0 or len(works) < 2):
+        results += race(work, {name: prepared(name, work) for name in names if work in contender(name)})
     if comm.rank == 0:
         Path(path).write_text(json.dumps(results))
 

@@ -80,7 +80,7 @@ def _markdown(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
 
 
-def tables(results: list[dict]) -> str:
+def tables(results: list[dict], peaks: dict[tuple[str, str], int]) -> str:
     samples, medians = _samples(results), _medians(results)
 
     def cell(work: str, contender: str) -> str:

@@ -14,11 +14,12 @@ from shardwise.examples.conjugate_gradient import solve
 from shardwise.examples.gpt2 import GPT2
 
 mesh = sw.init_mesh(dim_names=("tp",))
+first_rank = sw.ProcessMesh([0])
 PLACEMENTS = {"R": [Replicate()], "P": [Partial()], "S0": [Shard(0)], "S1": [Shard(1)]}
 
 
-def spread(array: np.ndarray, axis: int | None = None, **options) -> sw.DistTensor:
-    return sw.shard_tensor(array, mesh, None if axis is None else [Shard(axis)], **options)
+def spread(array: np.ndarray, axis: int | None = None, on=mesh, **options) -> sw.DistTensor:
+    return sw.shard_tensor(array, on, None if axis is None else [Shard(axis)], **options)
 
 
 def small(product: bool) -> Trial:
@@ -49,12 +50,12 @@ def block(w: dict, x: sw.DistTensor) -> sw.DistTensor:
     return x + mlp(w, sw.layer_norm(x, w["scale2"], w["shift2"]))
 
 
-def layer(function, table: dict, wrap=lambda step: step) -> Trial:
+def layer(function, table: dict, wrap=lambda step: step, on=mesh) -> Trial:
     w = {
-        name: spread(array, table[name][1], requires_grad=True)
+        name: spread(array, table[name][1], on, requires_grad=True)
         for name, array in works.weights(table).items()
     }
-    x, g = map(spread, works.activations())
+    x, g = (spread(array, None, on) for array in works.activations())
     x.requires_grad = True
 
     def step() -> tuple[sw.DistTensor, sw.DistTensor]:
@@ -152,5 +153,8 @@ COMPILED: Contender = {
     work: lambda work=work: EAGER[work](wrap=sw.compile) for work in ("mlp", "block", "data-parallel AdamW")
 }
 UNFUSED: Contender = {"accumulate": partial(accumulate, False)}
-ONE_RANK: Contender = {"block": EAGER["block"], **large_arrays(spread)}
+ONE_RANK: Contender = {
+    "block": partial(EAGER["block"], on=first_rank),
+    **large_arrays(partial(spread, on=first_rank)),
+}
 NUMPY = large_arrays(np.asarray)
