@@ -102,11 +102,9 @@ def tables(results: list[dict], peaks: dict[tuple[str, str], int]) -> str:
         ("gpt2 fine-tune", works.BATCH * works.SEQUENCE),
         ("gpt2 generate", works.NEW_TOKENS),
     ):
-        for contender, peak in {
-            r["contender"]: r["peak_bytes"] for r in results if r["work"] == work
-        }.items():
+        for contender in (name for of, name in peaks if of == work):
             # JAX's one process holds both devices.
-            per_rank = peak / 2**20 / (2 if contender == "JAX" else 1)
+            per_rank = peaks[work, contender] / 2**20 / (2 if contender == "JAX" else 1)
             models.append(
                 [work, contender, f"{tokens / medians[work, contender]:.0f}", f"{per_rank:,.0f} MiB"]
             )

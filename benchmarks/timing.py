@@ -9,7 +9,7 @@ import numpy as np
 from mpi4py import MPI
 
 SAMPLE_SECONDS = 0.02
-WORK_SECONDS = 2.0
+WORK_SECONDS = 4.0
 comm = MPI.COMM_WORLD
 
 
@@ -54,7 +54,7 @@ def race(work: str, trials: dict[str, Trial]) -> list[dict]:
         del first
         seconds = min(_timed(trial, 1) for _ in range(2))
         repeats[name] = max(1, round(SAMPLE_SECONDS / seconds))
-        rounds = min(rounds, max(3, round(WORK_SECONDS / seconds)))
+        rounds = min(rounds, max(5, round(WORK_SECONDS / seconds)))
         results[name] = {"work": work, "contender": name, "values": values, "seconds": []}
     for _ in range(rounds):
         for name, trial in trials.items():

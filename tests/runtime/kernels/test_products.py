@@ -33,3 +33,18 @@ def test_add_product_works_in_place(dtype):
         total = np.ones((70, 61), dtype)
         assert products.add_product(total, *pair) is total
         np.testing.assert_allclose(total, 1 + x.T @ y, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(515, 521), (64, 4098), (4097, 65)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 3e-4), (sw.bfloat16, 1e-2), (np.int32, 0)])
+def test_a_vector_times_a_large_matrix(monkeypatch, shape, dtype, tolerance):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    matrix, left, right = sample(shape, dtype), sample((1, 1, shape[0]), dtype), sample(shape[1:], dtype)
+    if tolerance:
+        matrix[-1, -1], matrix[1, 2] = np.inf, np.nan
+    for form in forms(matrix):
+        for x, y in ((left, form), (form, right)):
+            assert products._streams(left, form)
+            found, expected = products.matmul(x, y), x.astype(float) @ y.astype(float)
+            assert (found.shape, found.dtype) == (expected.shape, dtype)
+            np.testing.assert_allclose(found.astype(float), expected, rtol=tolerance, atol=tolerance)
