@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,10 @@ from shardwise.comm.devices import Array, array_module
 from shardwise.comm.dtypes import HALF_FLOATS, working_dtype
 from shardwise.runtime.kernels.casts import convert, dense
 from shardwise.runtime.kernels.tuning import tunable
+from shardwise.runtime.kernels.vectors import is_streamed, vector_product
 
 # Below this many elements in each operand, preparing the call costs more than it can save.
 _SMALL = 4096
-# From this many elements, a matrix is unlikely to be in a near cache.
-_STREAMED = 2**18
 
 
 def matmul(x: Array, y: Array, *, trans_x: bool = False, trans_y: bool = False) -> Array:
@@ -27,9 +25,9 @@ def matmul(x: Array, y: Array, *, trans_x: bool = False, trans_y: bool = False) 
         y = y.swapaxes(-1, -2)
     if x.size < _SMALL and y.size < _SMALL and x.dtype.itemsize > 2:
         return x @ y
-    if y.ndim == 2 and x.size == len(y) and _streams(x, y):
+    if y.ndim == 2 and x.size == len(y) and is_streamed(x, y):
         return vector_product(x.reshape(-1), y).reshape(x.shape[:-1] + y.shape[1:])
-    if x.ndim == 2 and y.ndim == 1 and _streams(y, x):
+    if x.ndim == 2 and y.ndim == 1 and is_streamed(y, x):
         return vector_product(y, x.T)
     if x.shape[-2:-1] in ((), (1,)) and _is_ready(x, y) and (y.ndim > 2 or x.size == x.shape[-1]):
         # Single rows, as in generating a token: the product is brief, and its result too small to be pooled.
@@ -38,23 +36,6 @@ def matmul(x: Array, y: Array, *, trans_x: bool = False, trans_y: bool = False) 
     if x.ndim > 2 and y.ndim <= 2:
         return product(as_rows(x), y, dtype=dtype).reshape(x.shape[:-1] + y.shape[1:])
     return product(x, y, dtype=dtype)
-
-
-def _streams(vector: Array, matrix: Array) -> bool:
-    """Whether the fused loop beats BLAS: on a large matrix, where BLAS too has only one thread."""
-    return (
-        matrix.size >= _STREAMED
-        and min(matrix.shape) >= 64
-        and type(matrix) is np.ndarray
-        and vector.dtype == matrix.dtype
-        and matrix.itemsize <= 4
-        and os.environ.get("OMP_NUM_THREADS") == "1"
-    )
-
-
-@tunable(work=lambda _, matrix: matrix.size)
-def vector_product(vector: Array, matrix: Array) -> Array:
-    return product(vector, matrix, dtype=matrix.dtype)
 
 
 def _is_ready(x: Array, y: Array) -> bool:

@@ -44,7 +44,7 @@ def test_a_vector_times_a_large_matrix(monkeypatch, shape, dtype, tolerance):
         matrix[-1, -1], matrix[1, 2] = np.inf, np.nan
     for form in forms(matrix):
         for x, y in ((left, form), (form, right)):
-            assert products._streams(left, form)
+            assert products.is_streamed(left, form) == bool(tolerance)
             found, expected = products.matmul(x, y), x.astype(float) @ y.astype(float)
             assert (found.shape, found.dtype) == (expected.shape, dtype)
             np.testing.assert_allclose(found.astype(float), expected, rtol=tolerance, atol=tolerance)

@@ -12,7 +12,6 @@ import numpy as np
 from shardwise.comm.devices import Array
 from shardwise.runtime.kernels.cpu.jit import compiled
 from shardwise.runtime.kernels.cpu.lanes import WIDTH, load, singles, store, sum_of
-from shardwise.runtime.kernels.cpu.operands import are_single
 
 
 @compiled
@@ -47,7 +46,7 @@ def _dot_rows(out: Array, matrix: Array, vector: Array) -> None:
 
 
 def vector_product(vector: Array, matrix: Array) -> Any:
-    if not are_single(matrix) or not matrix.flags.forc:
+    if not matrix.flags.forc:
         return NotImplemented
     out, vector = np.zeros(matrix.shape[1], np.float32), np.ascontiguousarray(vector, np.float32)
     if matrix.flags.c_contiguous:

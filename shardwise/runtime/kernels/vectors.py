@@ -1,0 +1,29 @@
+"""A vector times a large matrix of float32 or bfloat16, as in generating a token."""
+
+import os
+
+import numpy as np
+
+from shardwise.comm.devices import Array
+from shardwise.comm.dtypes import bfloat16
+from shardwise.runtime.kernels.tuning import tunable
+
+# From this many elements, a matrix is unlikely to be in a near cache.
+_STREAMED = 2**18
+
+
+def is_streamed(vector: Array, matrix: Array) -> bool:
+    """Whether the fused loop beats BLAS: on a large matrix, where BLAS too has only one thread."""
+    return (
+        matrix.size >= _STREAMED
+        and min(matrix.shape) >= 64
+        and type(matrix) is np.ndarray
+        and vector.dtype == matrix.dtype
+        and matrix.dtype in (np.float32, bfloat16)
+        and os.environ.get("OMP_NUM_THREADS") == "1"
+    )
+
+
+@tunable(work=lambda _, matrix: matrix.size)
+def vector_product(vector: Array, matrix: Array) -> Array:
+    return (np.asarray(vector, np.float32) @ np.asarray(matrix, np.float32)).astype(matrix.dtype)
