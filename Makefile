@@ -16,17 +16,19 @@ endif
 # An existing environment need not have the package installed.
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: demo test test-openmpi test-install test-gpu lint format bench bench-memory bench-gpu check-models clean
+.PHONY: demo environments test test-openmpi test-install test-gpu lint format bench bench-memory bench-gpu check-models clean
 
 demo: $(call needs,mpich)
 	$(PYTHON) -m shardwise run -n $(RANKS) -m shardwise.examples.word_vectors $(ARGS)
+
+environments: $(call needs,mpich examples dev) .venv-openmpi/.ready
 
 test: $(call needs,mpich examples dev)
 	$(PYTHON) -m pytest -q $(ARGS)
 
 # The two MPI wheels cannot share an environment.
 test-openmpi: .venv-openmpi/.ready
-	.venv-openmpi/bin/python -m pytest -q tests/comm tests/launch $(ARGS)
+	.venv-openmpi/bin/python -m pytest -q tests/comm tests/launch --ignore tests/comm/test_plan.py $(ARGS)
 
 test-install: $(call needs,dev)
 	PYTHON=$(PYTHON) bash .ci/check-install
