@@ -218,6 +218,14 @@ def lift(operands: Sequence[Any], name: str = "this op") -> tuple[Any, ...]:
     )
 
 
+def all_tensors(operands: Sequence[Any], name: str, optional: int = 0) -> list[Any]:
+    """Like `lift`, but scalars become tensors too. The last `optional` operands may be None."""
+    operands = lift(operands, name)
+    model = next(operand for operand in operands if isinstance(operand, DistTensor))
+    required = len(operands) - optional
+    return [None if o is None and i >= required else as_tensor(o, model) for i, o in enumerate(operands)]
+
+
 def _mixed_in(array: Any, model: DistTensor, copy: bool) -> DistTensor:
     tensor = replicated(array, model.mesh, model.device, copy)
     if mode.tracer is None and tensor._block is not None:

@@ -16,7 +16,7 @@ from shardwise.errors import DTypeError, IndexingError, ShapeError
 from shardwise.layout import DistAttr, Shape, TensorSpec
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
-from shardwise.runtime.dispatch import as_tensor, define_op, lift
+from shardwise.runtime.dispatch import all_tensors, define_op
 from shardwise.runtime.kernels import rows
 from shardwise.runtime.ops.elementwise import astype
 from shardwise.runtime.ops.moves import moved
@@ -69,9 +69,7 @@ def embedding(ids: Any, weight: Any, *, padding_idx: int | None = None, sparse: 
 
     With `sparse`, the gradient, its reduction and an optimizer's update touch only the rows looked up.
     """
-    operands = lift((ids, weight), "embedding")
-    model = next(operand for operand in operands if isinstance(operand, DistTensor))
-    ids, weight = (as_tensor(operand, model) for operand in operands)
+    ids, weight = all_tensors((ids, weight), "embedding")
     if padding_idx is not None and weight.ndim:
         if not -len(weight) <= padding_idx < len(weight):
             raise IndexingError(

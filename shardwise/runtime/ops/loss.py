@@ -13,7 +13,7 @@ from shardwise.errors import ArgumentError, DTypeError, ShapeError
 from shardwise.layout import Shape
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
-from shardwise.runtime.dispatch import Function, as_tensor, define_op, lift
+from shardwise.runtime.dispatch import Function, all_tensors, define_op
 from shardwise.runtime.kernels import loss, rows
 from shardwise.runtime.op import like_first
 from shardwise.runtime.ops.elementwise import astype
@@ -76,9 +76,7 @@ def cross_entropy(
 
     `reduction` is "mean" (over the labels that are not `ignore_index`), "sum" or "none".
     """
-    operands = lift((logits, labels), "cross_entropy")
-    model = next(operand for operand in operands if isinstance(operand, DistTensor))
-    logits, labels = (as_tensor(operand, model) for operand in operands)
+    logits, labels = all_tensors((logits, labels), "cross_entropy")
     if reduction not in ("mean", "sum", "none"):
         raise ArgumentError(f"cross_entropy: reduction is 'mean', 'sum' or 'none', not {reduction!r}")
     if not logits.ndim or logits.shape[:-1] != labels.shape:

@@ -12,7 +12,7 @@ from shardwise.comm.dtypes import working_dtype
 from shardwise.errors import ShapeError
 from shardwise.layout import Shape
 from shardwise.rules import Signature
-from shardwise.runtime.dispatch import Function, as_tensor, lift
+from shardwise.runtime.dispatch import Function, all_tensors
 from shardwise.runtime.kernels import products
 from shardwise.runtime.op import promoted
 from shardwise.runtime.ops.elementwise import astype
@@ -151,9 +151,9 @@ def fused_linear_param_grad_add(
     has_bias: bool = True,
 ) -> tuple[DistTensor, DistTensor | None]:
     """(dweight + x.T @ dout, dbias + dout.sum(0) or None), leading axes flattened. Changes no argument."""
-    operands = lift((x, dout, dweight, dbias if has_bias else None), fused_op.name)
-    model = next(operand for operand in operands if isinstance(operand, DistTensor))
-    x, dout, dweight, dbias = (None if o is None else as_tensor(o, model) for o in operands)
+    x, dout, dweight, dbias = all_tensors(
+        (x, dout, dweight, dbias if has_bias else None), fused_op.name, optional=2
+    )
     if dout.dtype != x.dtype and not has_bias:
         dout = astype(dout, promoted(x.dtype, dout.dtype))
     return fused_op(x, dout, dweight, dbias, multi_precision=multi_precision, has_bias=has_bias)
