@@ -26,7 +26,7 @@ def run(pattern: str, contenders: list[str]) -> list[dict]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "results.json")
         launch = [sys.executable, "-m", "shardwise", "run", "-n", "2", "-m", "benchmarks.job"]
-        subprocess.run([*launch, str(path), pattern, *contenders], env=environment, check=True, timeout=900)
+        subprocess.run([*launch, str(path), pattern, *contenders], env=environment, check=True, timeout=1800)
         return json.loads(path.read_text())
 
 

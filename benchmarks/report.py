@@ -13,6 +13,8 @@ COLUMNS = ("shardwise", "compiled", "DTensor", "JAX", "by hand", "floor")
 LARGE_RESHARDS = "reshard 1.5 and 64 MiB"
 LAYERS = "mlp and block"
 
+Samples = dict[tuple[str, str], list[float]]
+
 # Work, contender, peer, and the largest ratio of their times that meets the target.
 TARGETS = [
     *((work, "shardwise", "DTensor", 0.3) for work in ("add 8x8", "matmul 8x8")),
@@ -51,24 +53,27 @@ def check_values(results: list[dict]) -> None:
             )
 
 
-def _samples(results: list[dict]) -> dict[tuple[str, str], list[float]]:
+def _samples(results: list[dict]) -> Samples:
     samples = defaultdict(list)
     for result in results:
         samples[result["work"], result["contender"]] += result["seconds"]
     return samples
 
 
-def _medians(results: list[dict]) -> dict[tuple[str, str], float]:
-    """With the geometric means that the targets speak of."""
-    medians = {key: float(np.median(seconds)) for key, seconds in _samples(results).items()}
+def _groups() -> dict[str, list[str]]:
+    """The works of each geometric mean that a target speaks of."""
     names = works.each_reshard(print)
     groups = {f"reshard {size}": [name for name in names if size in name] for size in works.RESHARD_SHAPES}
-    groups |= {LARGE_RESHARDS: ["reshard 1.5 MiB", "reshard 64 MiB"], LAYERS: ["mlp", "block"]}
-    for group, members in groups.items():
-        for contender in COLUMNS:
-            if all((member, contender) in medians for member in members):
-                medians[group, contender] = geometric_mean(medians[member, contender] for member in members)
-    return medians
+    large = groups["reshard 1.5 MiB"] + groups["reshard 64 MiB"]
+    return {**groups, LARGE_RESHARDS: large, LAYERS: ["mlp", "block"]}
+
+
+def ratio(samples: Samples, work: str, ours: str, peer: str) -> float | None:
+    """The median over the rounds, whose two samples met the machine at much the same speed."""
+    members = _groups().get(work, [work])
+    if not all((member, name) in samples for member in members for name in (ours, peer)):
+        return None
+    return geometric_mean(np.median(np.divide(samples[m, ours], samples[m, peer])) for m in members)
 
 
 def _time(seconds: float) -> str:
@@ -81,7 +86,7 @@ def _markdown(header: list[str], rows: list[list[str]]) -> str:
 
 
 def tables(results: list[dict], peaks: dict[tuple[str, str], int]) -> str:
-    samples, medians = _samples(results), _medians(results)
+    samples = _samples(results)
 
     def cell(work: str, contender: str) -> str:
         if (work, contender) not in samples:
@@ -93,10 +98,9 @@ def tables(results: list[dict], peaks: dict[tuple[str, str], int]) -> str:
     times = [[work, *(cell(work, contender) for contender in COLUMNS)] for work in names]
     ratios = []
     for work, ours, peer, limit in TARGETS:
-        if (work, ours) in medians and (work, peer) in medians:
-            ratio = medians[work, ours] / medians[work, peer]
-            goal = [f"{limit:.3g}", "met" if ratio <= limit else "**missed**"] if limit else ["", ""]
-            ratios.append([work, f"{ours} / {peer}", f"{ratio:.3f}", *goal])
+        if found := ratio(samples, work, ours, peer):
+            goal = [f"{limit:.3g}", "met" if found <= limit else "**missed**"] if limit else ["", ""]
+            ratios.append([work, f"{ours} / {peer}", f"{found:.3f}", *goal])
     models = []
     for work, tokens in (
         ("gpt2 fine-tune", works.BATCH * works.SEQUENCE),
@@ -105,28 +109,27 @@ def tables(results: list[dict], peaks: dict[tuple[str, str], int]) -> str:
         for contender in (name for of, name in peaks if of == work):
             # JAX's one process holds both devices.
             per_rank = peaks[work, contender] / 2**20 / (2 if contender == "JAX" else 1)
-            models.append(
-                [work, contender, f"{tokens / medians[work, contender]:.0f}", f"{per_rank:,.0f} MiB"]
-            )
-    found = [
+            speed = tokens / np.median(samples[work, contender])
+            models.append([work, contender, f"{speed:.0f}", f"{per_rank:,.0f} MiB"])
+    parts = [
         (["work", *COLUMNS], times),
         (["work", "times compared", "ratio", "target", ""], ratios),
         (["work", "contender", "tokens a second", "peak memory a rank"], models),
     ]
-    return "\n\n".join(_markdown(header, rows) for header, rows in found if rows)
+    return "\n\n".join(_markdown(header, rows) for header, rows in parts if rows)
 
 
 def draw(results: list[dict], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    medians = _medians(results)
-    shown = [w for w, c in medians if c == "shardwise" and ">" not in w and w not in (LARGE_RESHARDS, LAYERS)]
+    samples = _samples(results)
+    names = (work.rpartition(" ")[0] if ">" in work else work for work, by in samples if by == "shardwise")
+    shown = list(dict.fromkeys(names))
     figure = Figure(figsize=(7.5, 0.34 * len(shown) + 1.2), layout="constrained")
     axes = figure.subplots()
     for peer, marker in {"DTensor": "o", "JAX": "s", "by hand": "^", "floor": "x"}.items():
-        rows = [row for row, work in enumerate(shown) if (work, peer) in medians]
-        ratios = [medians[shown[row], peer] / medians[shown[row], "shardwise"] for row in rows]
-        axes.scatter(ratios, rows, marker=marker, label=peer, zorder=3)
+        ratios = [ratio(samples, work, peer, "shardwise") or np.nan for work in shown]
+        axes.scatter(ratios, range(len(shown)), marker=marker, label=peer, zorder=3)
     axes.axvline(1, color="black", linewidth=1)
     axes.set(
         xscale="log", xlabel="time as a multiple of shardwise's (right of the line: shardwise is faster)"

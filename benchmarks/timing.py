@@ -9,7 +9,8 @@ import numpy as np
 from mpi4py import MPI
 
 SAMPLE_SECONDS = 0.02
-WORK_SECONDS = 4.0
+WORK_SECONDS = 10.0
+FEWEST_ROUNDS, MOST_ROUNDS = 5, 30
 comm = MPI.COMM_WORLD
 
 
@@ -47,17 +48,18 @@ def _timed(trial: Trial, repeats: int) -> float:
 
 
 def race(work: str, trials: dict[str, Trial]) -> list[dict]:
-    results, repeats, rounds = {}, {}, 15
+    results, repeats, rounds = {}, {}, MOST_ROUNDS
     for name, trial in trials.items():
         first = trial.step()
         values = trial.whole and fingerprint(trial.whole(first))
         del first
         seconds = min(_timed(trial, 1) for _ in range(2))
         repeats[name] = max(1, round(SAMPLE_SECONDS / seconds))
-        rounds = min(rounds, max(5, round(WORK_SECONDS / seconds)))
+        rounds = min(rounds, max(FEWEST_ROUNDS, round(WORK_SECONDS / seconds)))
         results[name] = {"work": work, "contender": name, "values": values, "seconds": []}
-    for _ in range(rounds):
-        for name, trial in trials.items():
+    for number in range(rounds):
+        # Every other round runs backwards, so that no contender always follows the same one.
+        for name, trial in list(trials.items())[:: -1 if number % 2 else 1]:
             # The contender before has emptied the caches. Steps too long to repeat do not fit in them anyway.
             if repeats[name] > 1:
                 _timed(trial, 1)
