@@ -71,14 +71,13 @@ def empty(shape: tuple[int, ...], dtype: Any, device: str = "cpu") -> Array:
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     if nbytes < POOLED_BYTES:
         return np.empty(shape, dtype)
-    return np.asarray(_Lease(nbytes)).view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, np.asarray(_Lease(nbytes)))
 
 
 def empty_like(array: Array, shape: tuple[int, ...] | None = None, dtype: Any = None) -> Array:
     """A C-ordered array on the same device."""
-    return empty(
-        array.shape if shape is None else shape, array.dtype if dtype is None else dtype, device_of(array)
-    )
+    device = "cpu" if type(array) is np.ndarray else device_of(array)
+    return empty(array.shape if shape is None else shape, array.dtype if dtype is None else dtype, device)
 
 
 def copy(array: Array, dtype: Any = None) -> Array:
@@ -101,16 +100,14 @@ def release_memory() -> None:
     pool.idle_bytes, pool.peak_bytes = 0, pool.lent_bytes
 
 
-def _references(holder: list[Array], index: int) -> int:
-    return sys.getrefcount(holder[index])
-
-
-_SOLE = _references([np.empty(0)], 0)
+_OWNERS = (_Lease, type(None))
+_HOLDER = [np.empty(0)]
+_SOLE = sys.getrefcount(_HOLDER[0])
 
 
 def is_exclusive(holder: list[Array], index: int, other_owners: int = 0) -> bool:
     """Whether nothing but the list, and `other_owners` known references, can see `holder[index]`."""
-    if _references(holder, index) != _SOLE + other_owners:
+    if sys.getrefcount(holder[index]) != _SOLE + other_owners:
         return False
     flags = holder[index].flags
     if not flags.c_contiguous or not getattr(flags, "writeable", True):
@@ -118,5 +115,5 @@ def is_exclusive(holder: list[Array], index: int, other_owners: int = 0) -> bool
     base = [holder[index].base]
     if base[0] is None:
         return True
-    owns_memory = type(base[0]) is type(holder[index]) and isinstance(base[0].base, _Lease | None)
-    return owns_memory and _references(base, 0) == _SOLE + 1
+    owns_memory = type(base[0]) is type(holder[index]) and type(base[0].base) in _OWNERS
+    return owns_memory and sys.getrefcount(base[0]) == _SOLE + 1

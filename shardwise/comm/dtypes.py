@@ -8,7 +8,7 @@ import numpy as np
 from shardwise.errors import DTypeError
 
 bfloat16 = np.dtype(ml_dtypes.bfloat16)
-HALF_FLOATS = (np.dtype(np.float16), bfloat16)
+HALF_FLOATS = frozenset({np.dtype(np.float16), bfloat16})
 
 # NumPy's own ufuncs keep NaN in max and min, treat bool as logic and wrap integers; MPI's ops do not.
 REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}

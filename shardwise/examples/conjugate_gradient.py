@@ -38,14 +38,11 @@ def solve(
     while len(norms) <= max_iterations and norms[-1] > tolerance * norms[0]:
         curvature = laplacian(direction)
         step = -squared / float(np.vdot(direction, curvature))
-        curvature *= step
-        residual += curvature
-        del curvature  # The next one takes its memory.
-        direction *= step
-        u += direction
+        residual += step * curvature
+        del curvature  # The next direction takes its memory.
         previous, squared = squared, float(np.vdot(residual, residual))
-        direction *= squared / previous / step
-        direction += residual
+        u += step * direction
+        direction = residual + squared / previous * direction
         norms.append(squared**0.5)
     return u, norms
 

@@ -8,9 +8,7 @@ from typing import Any
 
 from shardwise.comm import buffers, timeline
 from shardwise.graph.program import Node, Program, Value
-
-# Below this size, a new block costs less than finding out whether an old one may be reused.
-REUSED_BYTES = 32 * 1024
+from shardwise.runtime.call import OVERWRITTEN_FROM_BYTES
 
 
 class Executor:
@@ -63,7 +61,7 @@ def reusable(node: Node, ending: list[Value]) -> list[int]:
     dying = [index for index, o in enumerate(node.operands) if type(o) is Value and o in ending]
     if call.op.overwrites:
         return [i for i in dying if i in call.op.overwrites and node.inputs.count(node.operands[i]) == 1]
-    if call.op.takes_out and call.output.nbytes >= REUSED_BYTES:
+    if call.op.takes_out and call.output.nbytes >= OVERWRITTEN_FROM_BYTES:
         return [index for index in dying if call.ready[index] is call.output]
     return []
 

@@ -160,6 +160,8 @@ def _from_placements(placements: tuple[Placement, ...], mesh: ProcessMesh, ndim:
 
 
 def _one_per_dim(placements: Any, mesh: ProcessMesh) -> Sequence[Any]:
+    if type(placements) is list and len(placements) == len(mesh.shape):
+        return placements
     if placements is None or isinstance(placements, Mapping):
         named = {mesh.dim(name): placement for name, placement in (placements or {}).items()}
         if len(named) != len(placements or ()):

@@ -24,7 +24,7 @@ class TensorSpec:
     `gathered` is set on a fully sharded parameter: the layout in which ops see it.
     """
 
-    __slots__ = ("__weakref__", "attr", "device", "dtype", "gathered", "shape")
+    __slots__ = ("__weakref__", "attr", "device", "dtype", "gathered", "nbytes", "shape", "size")
     _interned: ClassVar[WeakValueDictionary[Any, TensorSpec]] = WeakValueDictionary()
 
     shape: Shape
@@ -32,6 +32,8 @@ class TensorSpec:
     dtype: np.dtype
     device: str
     gathered: DistAttr | None
+    size: int
+    nbytes: int
 
     def __new__(
         cls,
@@ -51,6 +53,8 @@ class TensorSpec:
             spec = cls._interned[key] = object.__new__(cls)
             for name, value in zip(("shape", "attr", "dtype", "device", "gathered"), key, strict=True):
                 object.__setattr__(spec, name, value)
+            object.__setattr__(spec, "size", math.prod(spec.shape))
+            object.__setattr__(spec, "nbytes", spec.size * spec.dtype.itemsize)
         return spec
 
     @property
@@ -65,14 +69,6 @@ class TensorSpec:
     @property
     def ndim(self) -> int:
         return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
 
     def box(self, rank: int) -> Box:
         return self.attr.box(self.shape, rank)

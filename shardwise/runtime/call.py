@@ -22,8 +22,11 @@ from shardwise.runtime.kernels.cuda.promotion import with_numpy_dtypes
 if TYPE_CHECKING:
     from shardwise.runtime.op import Op
 
+# Below this size, a new block costs less than finding out whether an old one may be overwritten.
+OVERWRITTEN_FROM_BYTES = 32 * 1024
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Site:
     """Where a kernel's blocks lie in their tensors. Entries for absent tensors are None."""
 
@@ -97,7 +100,7 @@ class Call:
 
     def _compute(self, blocks: list[Any], attrs: dict[str, Any], donated: Sequence[int]) -> list[Any]:
         assert self.kernel is not None
-        op, arguments = self.op, blocks
+        op, arguments, options = self.op, blocks, attrs
         if op.overwrites:
             arguments = list(blocks)
             for index in op.overwrites:
@@ -106,10 +109,11 @@ class Call:
                 ):
                     arguments[index] = buffers.copy(blocks[index])
         elif donated and op.takes_out:
-            index = donated[0]
-            if self.inputs[index] is self.output and self.ready[index] is self.output:
-                return [self.kernel(*blocks, out=blocks[index], **attrs)]
-        result = self.kernel(*arguments, **attrs)
+            for index in donated:
+                if self.inputs[index] is self.output and self.ready[index] is self.output:
+                    options = {**attrs, "out": blocks[index]}
+                    break
+        result = self.kernel(*arguments, **options)
         results = [result] if len(self.outputs) == 1 else list(result)
         if not self._checked:
             self._check(results)

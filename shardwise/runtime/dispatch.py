@@ -16,7 +16,7 @@ from shardwise.comm.world import rank
 from shardwise.errors import ArgumentError, LayoutError, UsageError, raise_as_own
 from shardwise.layout import DistAttr, ProcessMesh, TensorSpec
 from shardwise.rules.rule import SignatureFunction
-from shardwise.runtime.call import Call
+from shardwise.runtime.call import OVERWRITTEN_FROM_BYTES, Call
 from shardwise.runtime.mode import mode
 from shardwise.runtime.op import Op
 from shardwise.runtime.registry import HANDLERS
@@ -84,20 +84,56 @@ class Function(Op):
 
         Their memory is reused if nothing else can see it.
         """
+        key: list[Any] = [self, layout]
         blocks, tracked = [], False
         for operand in operands:
             if isinstance(operand, DistTensor):
+                key.append(operand._spec)
                 blocks.append(operand._block)
-                tracked = tracked or (mode.records_grad and operand._slot is not None)
+                if operand._slot is not None:
+                    tracked = mode.records_grad
             elif type(operand) in SCALAR_TYPES:
+                key.append(type(operand))
                 blocks.append(operand)
             else:
                 blocks.clear()
                 return self.consuming(spent, *lift(operands, self.name), layout=layout, **attrs)
-        call = self.look_up(operands, layout, attrs)
+        call = _calls.get((*key, *attrs.items(), *map(type, attrs.values()))) or self.look_up(
+            operands, layout, attrs
+        )
         if tracked and (self.saves is None or any(index in self.saves for index in spent)):
             spent = ()
         return self._run(call, operands, blocks, layout, attrs, tracked, spent)
+
+    def updates(self, target: DistTensor, *others: Any) -> bool:
+        """Try the shortcut for an elementwise `target = op(target, *others)` that is nothing but its kernel.
+
+        It only takes calls that have run before, with the target's layout, and moved nothing.
+        """
+        spec = target._spec
+        if mode.tracer is not None or recordings or (mode.records_grad and target._slot is not None):
+            return False
+        key, blocks = [self, spec.attr, spec], [target._block]
+        for other in others:
+            if type(other) in SCALAR_TYPES:
+                key.append(type(other))
+                blocks.append(other)
+            elif type(other) is DistTensor and (other._slot is None or not mode.records_grad):
+                key.append(other._spec)
+                blocks.append(other._block)
+            else:
+                return False
+        call = _calls.get(tuple(key))
+        if call is None or call.direct is None or call.output is not spec or spec.attr.partial:
+            return False
+        try:
+            if spec.nbytes >= OVERWRITTEN_FROM_BYTES and buffers.is_exclusive(blocks, 0, 1):
+                call.direct(*blocks, out=blocks[0])
+            else:
+                target._block = call.direct(*blocks)
+        except (OverflowError, ValueError) as error:
+            raise_as_own(error, self.name)
+        return True
 
     def look_up(self, operands: Sequence[Any], layout: DistAttr | None, attrs: dict[str, Any]) -> Call:
         """The Call for these tensors and scalars, without running it."""
@@ -145,9 +181,8 @@ class Function(Op):
         if len(results) == 1:
             outputs: tuple[Any, ...] = (DistTensor(results[0], call.output),)
         else:
-            outputs = tuple(
-                spec and DistTensor(b, spec) for b, spec in zip(results, call.outputs, strict=True)
-            )
+            pairs = zip(results, call.outputs, strict=True)
+            outputs = tuple([spec and DistTensor(block, spec) for block, spec in pairs])
         if tracked:
             _record(call, operands, blocks, attrs, outputs)
         return outputs if len(outputs) > 1 else outputs[0]
@@ -203,11 +238,11 @@ def _hashable(value: Any) -> Any:
 
 def lift(operands: Sequence[Any], name: str = "this op") -> tuple[Any, ...]:
     """The operands, with plain arrays turned into replicated tensors. Scalars and None stay."""
+    if set(map(type, operands)) - SCALAR_TYPES == {DistTensor}:
+        return tuple(operands)
     model = next((operand for operand in operands if isinstance(operand, DistTensor)), None)
     if model is None:
         raise ArgumentError(f"{name} needs at least one DistTensor; make one with sw.shard_tensor")
-    if all(isinstance(operand, DistTensor) or type(operand) in SCALAR_TYPES for operand in operands):
-        return tuple(operands)
     # `backward` reads its operands later, when the caller may have changed the array.
     keep = mode.records_grad and any(getattr(operand, "_slot", None) for operand in operands)
     return tuple(

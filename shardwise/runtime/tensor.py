@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,7 @@ from shardwise.comm.dtypes import is_float
 from shardwise.comm.world import rank
 from shardwise.errors import DTypeError, ShapeError, UsageError
 from shardwise.layout import DistAttr, Placement, PlacementsLike, ProcessMesh, Shape, TensorSpec, box_slices
+from shardwise.runtime.expressions import LARGE_BYTES, UNNAMED, Instruction
 from shardwise.runtime.mode import mode
 from shardwise.runtime.registry import HANDLERS
 from shardwise.runtime.tape import Slot
@@ -31,12 +33,22 @@ def _method(key: Any) -> Callable[..., Any]:
 
 def _operators(ufunc: np.ufunc) -> tuple[Callable[[Any, Any], Any], ...]:
     def forward(self: DistTensor, other: Any) -> Any:
-        return HANDLERS[ufunc](self, other)
+        if self._spec.nbytes < LARGE_BYTES and (
+            type(other) is not DistTensor or other._spec.nbytes < LARGE_BYTES
+        ):
+            return HANDLERS[ufunc](self, other)
+        unnamed = sys.getrefcount(self) == UNNAMED, sys.getrefcount(other) == UNNAMED
+        return HANDLERS["operator"](ufunc, self, other, unnamed, sys._getframe(1))
 
     def reflected(self: DistTensor, other: Any) -> Any:
-        return HANDLERS[ufunc](other, self)
+        if self._spec.nbytes < LARGE_BYTES:
+            return HANDLERS[ufunc](other, self)
+        unnamed = False, sys.getrefcount(self) == UNNAMED
+        return HANDLERS["operator"](ufunc, other, self, unnamed, sys._getframe(1))
 
     def in_place(self: DistTensor, other: Any) -> Any:
+        if ufunc.signature is None:
+            return HANDLERS["in place"](ufunc, self, other)
         return HANDLERS["ufunc"](ufunc, "__call__", self, other, out=(self,))
 
     return forward, reflected, in_place
@@ -45,7 +57,7 @@ def _operators(ufunc: np.ufunc) -> tuple[Callable[[Any, Any], Any], ...]:
 class DistTensor:
     """An array spread over a mesh. Make one with `shard_tensor`, `from_local`, `zeros` and the like."""
 
-    __slots__ = ("__weakref__", "_block", "_is_selection", "_slot", "_spec")
+    __slots__ = ("__weakref__", "_block", "_is_selection", "_reader", "_slot", "_spec")
 
     def __init__(self, block: Any, spec: TensorSpec) -> None:
         self._block = block
@@ -53,6 +65,8 @@ class DistTensor:
         self._slot: Slot | None = None
         # True for the result of indexing, where NumPy users would expect a write to reach the original.
         self._is_selection = False
+        # For a large result inside an expression, the operator that it was made for.
+        self._reader: Instruction | None = None
 
     @property
     def shape(self) -> Shape:
@@ -120,9 +134,14 @@ class DistTensor:
         if blocks[0] is not None and not buffers.is_exclusive(blocks, 0, other_owners=1):
             self._block = buffers.copy(self._block)
         view = None if self._block is None else self._block.view()
+        is_plain = type(self) is DistTensor and view is not None
+        if is_plain:
+            self.__class__ = _Edited
         try:
             yield view
         finally:
+            if is_plain:
+                self.__class__ = DistTensor
             if isinstance(view, np.ndarray):
                 view.flags.writeable = False
 
@@ -248,10 +267,16 @@ class DistTensor:
         return NotImplemented if isinstance(other, str | None) else HANDLERS[np.not_equal](self, other)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        return HANDLERS["ufunc"](ufunc, method, *inputs, **options)
+        if self._spec.nbytes < LARGE_BYTES:
+            return HANDLERS["ufunc"](ufunc, method, *inputs, **options)
+        if ufunc is np.multiply and method == "__call__" and not options:
+            # This is how `a * x` arrives for one of NumPy's own numbers.
+            return HANDLERS["operator"](ufunc, *inputs, (False, False), sys._getframe(1))
+        return HANDLERS["mark"](HANDLERS["ufunc"](ufunc, method, *inputs, **options), sys._getframe(1))
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
-        return HANDLERS["function"](function, args, options)
+        result = HANDLERS["function"](function, args, options)
+        return result if self._spec.nbytes < LARGE_BYTES else HANDLERS["mark"](result, sys._getframe(1))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
@@ -312,6 +337,17 @@ class DistTensor:
             f"DistTensor(shape={self.shape}, dtype={self.dtype.name}, placements={list(self.placements)}, "
             f"mesh={self.mesh}{device}{grad})"
         )
+
+
+STORED_BLOCK: Any = vars(DistTensor)["_block"]
+"""For subclasses that hide the slot. If they add none, a tensor can change its class between them."""
+
+
+class _Edited(DistTensor):
+    """Inside `edit_local`. An op reads a copy, so that its result does not see the rest of the edit."""
+
+    __slots__ = ()
+    _block = property(lambda self: buffers.copy(STORED_BLOCK.__get__(self)), STORED_BLOCK.__set__)
 
 
 def require_values(what: str) -> None:

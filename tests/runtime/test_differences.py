@@ -1,7 +1,10 @@
+import itertools
+
 import numpy as np
 import pytest
 
 import shardwise as sw
+from shardwise.runtime.kernels.cpu.differences import difference
 from tests.support import sample
 
 
@@ -15,3 +18,19 @@ def test_large_second_differences_equal_numpys_bit_for_bit(mesh, axis):
             result = np.diff(x, 2, axis, prepend=0, append=0)
         assert log.bytes_received <= (2 * array.nbytes // array.shape[axis] if split == axis else 0)
         np.testing.assert_array_equal(result.numpy(), np.diff(array, 2, axis, prepend=0, append=0))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_fused_loop_handles_every_kind_of_edge(dtype):
+    for axis, lengths, zeros in itertools.product(
+        range(2), itertools.product((1, 2, 3, 37), range(3), range(3)), itertools.product(range(3), repeat=2)
+    ):
+
+        def shape(length, axis=axis):
+            return (3, length) if axis else (length, 3)
+
+        own, before, after = (sample(shape(length), dtype, seed) for seed, length in enumerate(lengths))
+        head, tail = (np.zeros(shape(count), dtype) for count in zeros)
+        expected = np.diff(np.concatenate([head, before, own, after, tail], axis), 2, axis)
+        found = difference(own, before, after, np.empty_like(expected), n=2, axis=axis, zeros=zeros)
+        np.testing.assert_array_equal(found, expected)

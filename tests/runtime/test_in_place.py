@@ -133,3 +133,15 @@ def test_no_implicit_comm_covers_the_way_to_the_target(mesh):
     x, total = sw.shard_tensor(A, mesh, [Shard(0)]), sw.zeros(3, mesh)
     with sw.no_implicit_comm(), pytest.raises(sw.ShardwiseError, match="no_implicit_comm"):
         np.sum(x, 0, out=total)
+
+
+def test_what_is_made_during_an_edit_does_not_see_the_rest_of_it(mesh):
+    x = sw.shard_tensor(A, mesh, [Shard(0)])
+    with x.edit_local() as block:
+        block += 1
+        made = [x.copy(), x.detach(), x.T.T, x[:], x.reshape(5, 3)]
+        block += 1
+    assert type(x) is sw.DistTensor
+    assert_same(x, A + 2)
+    for tensor in made:
+        assert_same(tensor, A + 1)

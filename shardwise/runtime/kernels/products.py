@@ -52,6 +52,9 @@ def as_rows(x: Array) -> Array:
 @tunable
 def product(x: Array, y: Array, *, dtype: np.dtype) -> Array:
     """x @ y as `dtype`. 16-bit floats are multiplied in float32: NumPy has no BLAS for them."""
+    are_matrices = type(x) is np.ndarray and x.ndim == 2 == y.ndim and x.flags.forc and y.flags.forc
+    if are_matrices and x.dtype == dtype == y.dtype and x.itemsize > 2:
+        return np.matmul(x, y, out=buffers.empty((len(x), y.shape[1]), dtype))
     working = working_dtype(dtype)
     x, y = for_blas(x, working), for_blas(y, working)
     if x.ndim == 1 or y.ndim == 1:

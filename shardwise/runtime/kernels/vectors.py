@@ -1,6 +1,7 @@
 """A vector times a large matrix of float32 or bfloat16, as in generating a token."""
 
 import os
+from functools import cache
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from shardwise.runtime.kernels.tuning import tunable
 
 # From this many elements, a matrix is unlikely to be in a near cache.
 _STREAMED = 2**18
+_SINGLES = frozenset({np.dtype(np.float32), bfloat16})
 
 
 def is_streamed(vector: Array, matrix: Array) -> bool:
@@ -19,9 +21,14 @@ def is_streamed(vector: Array, matrix: Array) -> bool:
         and min(matrix.shape) >= 64
         and type(matrix) is np.ndarray
         and vector.dtype == matrix.dtype
-        and matrix.dtype in (np.float32, bfloat16)
-        and os.environ.get("OMP_NUM_THREADS") == "1"
+        and matrix.dtype in _SINGLES
+        and has_one_thread()
     )
+
+
+@cache
+def has_one_thread() -> bool:
+    return os.environ.get("OMP_NUM_THREADS") == "1"
 
 
 @tunable(work=lambda _, matrix: matrix.size)

@@ -59,48 +59,38 @@ def _gradient(g: DistTensor, *_: Any, n: int, axis: int, zeros: Zeros) -> tuple[
 
 @define_op("diff", _signature, exchange=_exchange, dtype=like_first, gradient=_gradient)
 def _diff(own: Array, before: Array, after: Array, *, n: int, axis: int, zeros: Zeros, site: Site) -> Array:
-    result, needed = buffers.empty_like(own, site.shape), _needed(site.box[axis], n, zeros)
+    result = buffers.empty_like(own, site.shape)
     if not result.size:
         return result
-
-    def cut(block: Array, start: int | None, stop: int | None) -> Array:
-        return block[(*[slice(None)] * axis, slice(start, stop))]
-
-    def padding(count: int) -> Array:
-        return np.zeros_like(own, shape=resized(own.shape, axis, max(0, min(count, len(needed)))))
-
-    head = [padding(-needed.start), before]
-    tail = [after, padding(needed.stop - site.inputs[0].shape[axis])]
-    start, length = sum(block.shape[axis] for block in head), own.shape[axis]
-    if length <= n:
-        return difference(np.concatenate([*head, own, *tail], axis), result, n=n, axis=axis)
-    stop = start + length - n
-    difference(own, cut(result, start, stop), n=n, axis=axis)
-    if start:
-        difference(np.concatenate([*head, cut(own, 0, n)], axis), cut(result, 0, start), n=n, axis=axis)
-    if stop < result.shape[axis]:
-        difference(np.concatenate([cut(own, -n, None), *tail], axis), cut(result, stop, None), n=n, axis=axis)
-    return result
+    needed = _needed(site.box[axis], n, zeros)
+    leading = min(max(-needed.start, 0), len(needed))
+    trailing = min(max(needed.stop - site.inputs[0].shape[axis], 0), len(needed))
+    return difference(own, before, after, result, n=n, axis=axis, zeros=(leading, trailing))
 
 
 @implements(np.diff)
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> DistTensor:
-    a = as_tensor(a, next(value for value in (a, prepend, append) if isinstance(value, DistTensor)))
+    if not isinstance(a, DistTensor):
+        a = as_tensor(a, prepend if isinstance(prepend, DistTensor) else append)
     if (n := operator.index(n)) < 0:
         raise ArgumentError(f"diff: the order n cannot be negative, but is {n}")
     if n == 0:
         return a.copy()
-    if not a.ndim:
+    if not (shape := a.shape):
         raise ShapeError("diff needs a tensor with at least one axis")
-    axis = normalize_axis(axis, a.ndim)
-    zeros = tuple(int(_is_zero_like(end, a)) for end in (prepend, append))
-    if any(end is not None and not zero for end, zero in zip((prepend, append), zeros, strict=True)):
-        flat = resized(a.shape, axis, 1)
+    axis = normalize_axis(axis, len(shape))
+    zeros = _count_zeros(prepend, a.dtype), _count_zeros(append, a.dtype)
+    if None in zeros:
+        flat = resized(shape, axis, 1)
         given = [as_tensor(part, a) for part in (prepend, a, append) if part is not None]
         a, zeros = concatenate([x if x.ndim else broadcast_to(x, flat) for x in given], axis), (0, 0)
     return _diff(a, a, a, n=min(n, a.shape[axis] + sum(zeros)) or 1, axis=axis, zeros=zeros)
 
 
-def _is_zero_like(end: Any, a: DistTensor) -> bool:
-    """Whether an end is a plain 0 that leaves the dtype as it is."""
-    return np.isscalar(end) and end == 0 and np.result_type(a.dtype, np.asarray(end).dtype) == a.dtype
+def _count_zeros(end: Any, dtype: np.dtype) -> Any:
+    """1 for a plain 0 that leaves the dtype as it is, 0 for no end, and None for any other."""
+    if end is None:
+        return 0
+    if type(end) is not dtype.type and not (np.isscalar(end) and np.can_cast(np.asarray(end).dtype, dtype)):
+        return None
+    return 1 if end == 0 else None

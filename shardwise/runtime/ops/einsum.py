@@ -79,6 +79,8 @@ def einsum(
 
 def _tensors(operands: Sequence[Any], name: str) -> list[Any]:
     """NumPy's contractions give Python's numbers a dtype of their own, as they do to lists."""
+    if operands and set(map(type, operands)) == {DistTensor}:
+        return list(operands)
     return list(lift([np.asarray(x) if type(x) in SCALAR_TYPES else x for x in operands], name))
 
 
@@ -128,12 +130,12 @@ def inner(a: Any, b: Any) -> DistTensor:
 @implements(np.vdot)
 def vdot(a: Any, b: Any) -> DistTensor:
     a, b = _tensors((a, b), "vdot")
-    if a.size != b.size:
-        raise ShapeError(f"vdot needs equally many elements, but the shapes are {a.shape} and {b.shape}")
-    if a.shape != b.shape:
-        b = b.reshape(a.shape)
-    axes = tuple(range(a.ndim))
-    return _over_axes("vdot", a.conj() if a.dtype.kind == "c" else a, b, axes, axes)
+    if (shape := a.shape) != b.shape:
+        if a.size != b.size:
+            raise ShapeError(f"vdot needs equally many elements, but the shapes are {shape} and {b.shape}")
+        b = b.reshape(shape)
+    letters = LETTERS[: len(shape)]
+    return _contract(a.conj() if a.dtype.kind == "c" else a, b, equation=f"{letters},{letters}->")
 
 
 @implements(np.vecdot, np.linalg.vecdot)

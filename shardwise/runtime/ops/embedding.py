@@ -173,9 +173,12 @@ class RowGradient(DistTensor):
 
     @contextmanager
     def edit_local(self) -> Iterator[Array | None]:
-        self._become(self.detach())
-        with super().edit_local() as block:
-            yield block
+        dense = self.detach()
+        try:
+            with dense.edit_local() as block:
+                yield block
+        finally:
+            self._become(dense)
 
     @property
     def _block(self) -> Any:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import Any
 
 from shardwise.comm.devices import Array
 from shardwise.errors import ShapeError
-from shardwise.layout import Shape
+from shardwise.layout import Shape, box_shape
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.dispatch import define_op
@@ -47,10 +48,19 @@ def linear(x: Array, weight: Array, bias: Any, *, axes: int, site: Site) -> Arra
 
     Where the result is partial, one rank adds the bias to its term, so the reduction can still be put off.
     """
-    rows, outputs = x.shape[: x.ndim - axes], weight.shape[axes:]
-    inner, result = math.prod(weight.shape[:axes]), site.outputs[0]
-    y = products.matmul(x.reshape(math.prod(rows), inner), weight.reshape(inner, math.prod(outputs)))
-    y = y.astype(result.dtype, copy=False).reshape(rows + outputs)
-    if bias is not None and not (result.attr.partial and result.mesh.index(site.rank, result.attr.partial)):
+    left, right, adds_bias = _folding(site, axes)
+    y = products.matmul(x.reshape(left), weight.reshape(right))
+    y = y.astype(site.outputs[0].dtype, copy=False).reshape(site.shape)
+    if adds_bias:
         y += bias
     return y
+
+
+@lru_cache(maxsize=1024)
+def _folding(site: Site, axes: int) -> tuple[Shape, Shape, bool]:
+    """The two matrices' shapes, and whether this rank adds a bias."""
+    x, weight = map(box_shape, site.input_boxes[:2])
+    inner, result = math.prod(weight[:axes]), site.outputs[0]
+    is_first = not (result.attr.partial and result.mesh.index(site.rank, result.attr.partial))
+    left, right = (math.prod(x[: len(x) - axes]), inner), (inner, math.prod(weight[axes:]))
+    return left, right, is_first and site.inputs[2] is not None

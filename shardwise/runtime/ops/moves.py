@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from shardwise.comm.world import init_mesh, rank
 from shardwise.errors import DTypeError, UsageError
 from shardwise.layout import DistAttr, PlacementsLike, ProcessMesh, Shape, TensorSpec, as_attr
 from shardwise.rules import Signature
-from shardwise.runtime.call import Call
+from shardwise.runtime.call import OVERWRITTEN_FROM_BYTES, Call
 from shardwise.runtime.dispatch import Function
 from shardwise.runtime.op import like_first
 from shardwise.runtime.registry import implements
@@ -78,16 +79,23 @@ def reduced(x: DistTensor, cause: str) -> DistTensor:
 @implements("numpy")
 def _whole_value(x: DistTensor, everywhere: bool) -> np.ndarray:
     require_values("reading a tensor (numpy(), item(), float(), `if`)")
-    mesh = init_mesh() if everywhere and x.mesh.size() != init_mesh().size() else x.mesh
+    blocks = [moved(x.detach(), _whole_layout(x._spec, bool(everywhere)), "numpy")._block]
+    if x._spec.device != "cpu":
+        return to_device(blocks[0], "cpu")
+    if blocks[0].nbytes < OVERWRITTEN_FROM_BYTES or not buffers.is_exclusive(blocks, 0):
+        return blocks[0].copy()
+    return blocks[0]
+
+
+@lru_cache(maxsize=1024)
+def _whole_layout(spec: TensorSpec, everywhere: bool) -> DistAttr:
+    mesh = init_mesh() if everywhere and spec.mesh.size() != init_mesh().size() else spec.mesh
     if rank() not in mesh:
         raise UsageError(
             f"rank {rank()} is outside {mesh} and holds none of this tensor; "
             "call x.numpy(everywhere=True) on all ranks"
         )
-    blocks = [moved(x.detach(), DistAttr.replicated(mesh, x.ndim), "numpy")._block]
-    if x.device == "cpu" and not buffers.is_exclusive(blocks, 0):
-        return np.array(blocks[0], order="C")
-    return to_device(blocks[0], "cpu")
+    return DistAttr.replicated(mesh, spec.ndim)
 
 
 class _ToDevice(Function):

@@ -18,9 +18,6 @@ from shardwise.runtime.ops.moves import moved
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
 
-# For less, a fresh block is cheaper than finding out whether the old one may be overwritten.
-_REUSED_FROM_BYTES = 32 * 1024
-
 
 def refuse_selection(target: DistTensor, name: str) -> None:
     if target._is_selection:
@@ -68,10 +65,12 @@ def _fitted(result: DistTensor, target: DistTensor, layout: DistAttr, cause: str
 
 def update(ufunc: np.ufunc, inputs: tuple[Any, ...], target: DistTensor) -> DistTensor:
     """`ufunc(*inputs, out=target)`, computed in the target's shards and, if it is an input, its memory."""
-    check_writable(target)
     op, layout = ufunc_op(ufunc), target._spec.attr
+    if inputs[0] is target and op.updates(*inputs):
+        return target
+    check_writable(target)
     spent: tuple[int, ...] = ()
-    ndim, alike = -1, not layout.partial
+    ndim = -1
     for index, operand in enumerate(inputs):
         if isinstance(operand, DistTensor):
             if operand is target:
@@ -79,13 +78,10 @@ def update(ufunc: np.ufunc, inputs: tuple[Any, ...], target: DistTensor) -> Dist
             elif operand._spec.attr.mesh is not layout.mesh:
                 common_mesh(op.name, [operand._spec, target._spec])
             ndim = max(ndim, len(operand._spec.shape))
-            alike = alike and operand._spec is target._spec
         elif type(operand) not in SCALAR_TYPES:
             return update(ufunc, lift((target, *inputs))[1:], target)
     if not spent:
         refuse_selection(target, f"{op.name} with out=")
-    elif alike and target._spec.gathered is None and target._spec.nbytes < _REUSED_FROM_BYTES:
-        return write(target, op(*inputs), op.name, "same_kind")
     if ndim < 0:
         return write(target, as_tensor(ufunc(*inputs), target), op.name, "same_kind")
     pinned = layout.reduced() if ndim == layout.ndim else None

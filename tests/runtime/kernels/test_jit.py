@@ -25,7 +25,7 @@ logits = sw.gelu(sw.layer_norm(sw.attention(x, x, x)))
 sw.cross_entropy(logits, np.zeros((2, 2, 16), int)).backward()
 sw.embedding(np.arange(3), sw.ones((5000, 64), mesh, dtype=np.float32))
 large = sw.ones((300, 300), mesh, dtype=np.float64)
-sw.softmax(large @ large)
+sw.softmax(large @ large + 2 * large)
 assert "numba" not in sys.modules
 """
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import shardwise as sw
-from shardwise.runtime.kernels import products
+from shardwise.runtime.kernels import products, vectors
 from tests.support import sample
 
 
@@ -38,7 +38,7 @@ def test_add_product_works_in_place(dtype):
 @pytest.mark.parametrize("shape", [(515, 521), (64, 4098), (4097, 65)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 3e-4), (sw.bfloat16, 1e-2), (np.int32, 0)])
 def test_a_vector_times_a_large_matrix(monkeypatch, shape, dtype, tolerance):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setattr(vectors, "has_one_thread", lambda: True)
     matrix, left, right = sample(shape, dtype), sample((1, 1, shape[0]), dtype), sample(shape[1:], dtype)
     if tolerance:
         matrix[-1, -1], matrix[1, 2] = np.inf, np.nan

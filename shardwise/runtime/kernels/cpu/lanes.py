@@ -17,6 +17,8 @@ from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 WIDTH = 16
+LINE_BYTES = 64
+_AHEAD_BYTES = 512
 
 # Untyped: Numba's own annotation would have callers pass the typing context, which it supplies itself.
 intrinsic: Any = extending.intrinsic
@@ -287,3 +289,33 @@ def store_full(_: Any, matrix: Any, row: Any, at: Any, value: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(matrix, row, at, _SINGLES), lower
+
+
+def _prefetcher(locality: int) -> Any:
+    @intrinsic
+    def prefetch(_: Any, array: Any, at: Any) -> Any:
+        def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            data = context.make_array(array)(context, builder, values[0]).data
+            place = builder.gep(data, [context.cast(builder, values[1], at, types.intp)])
+            first = builder.bitcast(place, cgutils.voidptr_t)
+            shape = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INDEX, _INDEX, _INDEX])
+            function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
+            for_reading, as_data = _INDEX(0), _INDEX(1)
+            for offset in range(0, WIDTH * context.get_abi_sizeof(data.type.pointee), LINE_BYTES):
+                line = builder.gep(first, [_INDEX(_AHEAD_BYTES + offset)])
+                builder.call(function, [line, for_reading, _INDEX(locality), as_data])
+            return context.get_dummy_value()
+
+        return types.none(array, at), lower
+
+    return prefetch
+
+
+read_ahead = _prefetcher(3)
+"""Ask for what a loop at `at` will soon load. The hardware's own guess stops at each page's end.
+
+Past the array's end, the request is harmless.
+"""
+
+read_ahead_once = _prefetcher(0)
+"""The same for data that passes once, so that it does not push all else out of the caches."""

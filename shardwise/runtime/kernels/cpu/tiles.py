@@ -9,12 +9,10 @@ import numpy as np
 
 from shardwise.comm.devices import Array
 from shardwise.runtime.kernels.cpu.jit import called
-from shardwise.runtime.kernels.cpu.lanes import WIDTH, load_full, singles, store_full
+from shardwise.runtime.kernels.cpu.lanes import LINE_BYTES, WIDTH, load_full, singles, store_full
 
 ROWS = 6
 """A product keeps ROWS x WIDTH sums in registers: twelve of the sixteen that AVX2 has."""
-
-_LINE_BYTES = 64
 
 
 def padded(rows: int, columns: int) -> Array:
@@ -24,7 +22,7 @@ def padded(rows: int, columns: int) -> Array:
     """
     rows, columns = rows + ROWS, (-(-(columns + ROWS) // WIDTH) | 1) * WIDTH
     memory = np.zeros(rows * columns + WIDTH, np.float32)
-    first = -memory.ctypes.data % _LINE_BYTES // memory.itemsize
+    first = -memory.ctypes.data % LINE_BYTES // memory.itemsize
     return memory[first : first + rows * columns].reshape(rows, columns)
 
 

@@ -10,8 +10,16 @@ from typing import Any
 import numpy as np
 
 from shardwise.comm.devices import Array
-from shardwise.runtime.kernels.cpu.jit import compiled
-from shardwise.runtime.kernels.cpu.lanes import WIDTH, load, singles, store, sum_of
+from shardwise.runtime.kernels.cpu.jit import compiled, inlined
+from shardwise.runtime.kernels.cpu.lanes import WIDTH, load, read_ahead_once, singles, store, sum_of
+
+
+@inlined
+def _stream(a: Array, b: Array, c: Array, d: Array, at: int) -> None:
+    read_ahead_once(a, at)
+    read_ahead_once(b, at)
+    read_ahead_once(c, at)
+    read_ahead_once(d, at)
 
 
 @compiled
@@ -22,6 +30,7 @@ def _add_rows(out: Array, matrix: Array, weights: Array) -> None:
         a, b, c, d = matrix[i], matrix[j], matrix[k], matrix[m]
         wa, wb, wc, wd = weights[i], weights[j], weights[k], weights[m]
         for at in range(0, len(out), WIDTH):
+            _stream(a, b, c, d, at)
             terms = wa * load(a, at, 0) + wb * load(b, at, 0) + wc * load(c, at, 0) + wd * load(d, at, 0)
             store(out, at, load(out, at, 0) + terms)
     for i in range(4 * quarter, len(matrix)):
@@ -37,6 +46,7 @@ def _dot_rows(out: Array, matrix: Array, vector: Array) -> None:
         a, b, c, d = matrix[i], matrix[j], matrix[k], matrix[m]
         sa = sb = sc = sd = singles(0)
         for at in range(0, len(vector), WIDTH):
+            _stream(a, b, c, d, at)
             values = load(vector, at, 0)
             sa += values * load(a, at, 0)
             sb += values * load(b, at, 0)
