@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -15,22 +16,31 @@ _ALIGNMENT = 64
 
 
 class _Pool:
-    """Idle buffers by size. Idle and lent bytes together stay within the most that was ever lent."""
+    """Idle buffers by size. Idle and lent bytes together stay within the most that was ever lent.
+
+    A loop that keeps asking for sizes which were dropped to make room earns a little slack.
+    """
 
     # Not a global: buffers still come back after the interpreter has cleared those.
     IDLE_LIMIT_BYTES = 512 * 1024**2
+    SLACK_LIMIT_BYTES = 32 * 1024**2
+    REMEMBERED_SIZES = 64
 
     def __init__(self) -> None:
         self.idle: dict[int, list[tuple[np.ndarray, int]]] = {}
-        self.idle_bytes = self.lent_bytes = self.peak_bytes = 0
+        self.idle_bytes = self.lent_bytes = self.peak_bytes = self.slack_bytes = 0
+        self.dropped: deque[int] = deque(maxlen=self.REMEMBERED_SIZES)
 
     def take(self, nbytes: int) -> tuple[np.ndarray, int]:
         self.lent_bytes += nbytes
         if nbytes in self.idle:
             return self._pop(nbytes)
         self.peak_bytes = max(self.peak_bytes, self.lent_bytes)
-        while self.idle and self.idle_bytes + self.lent_bytes > self.peak_bytes:
-            self._pop(next(iter(self.idle)))
+        if nbytes in self.dropped and self.slack_bytes + nbytes <= self.SLACK_LIMIT_BYTES:
+            self.slack_bytes += nbytes
+        while self.idle and self.idle_bytes + self.lent_bytes > self.peak_bytes + self.slack_bytes:
+            self.dropped.append(next(iter(self.idle)))
+            self._pop(self.dropped[-1])
         memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
         return memory, -(-memory.ctypes.data // _ALIGNMENT) * _ALIGNMENT
 
@@ -97,7 +107,8 @@ def release_memory() -> None:
     """Return the idle buffers that shardwise keeps for reuse to the operating system."""
     pool = _Lease.pool
     pool.idle.clear()
-    pool.idle_bytes, pool.peak_bytes = 0, pool.lent_bytes
+    pool.dropped.clear()
+    pool.idle_bytes, pool.slack_bytes, pool.peak_bytes = 0, 0, pool.lent_bytes
 
 
 _OWNERS = (_Lease, type(None))

@@ -14,7 +14,7 @@ from shardwise.layout import Shape, TensorSpec
 from shardwise.runtime.call import Call
 
 _PRODUCTS = frozenset({"matmul", "einsum", "linear", "fused_linear_param_grad_add"})
-_STRIDED_VIEWS = frozenset({"transpose", "slice", "split", "spread", "broadcast_to", "diagonal"})
+_STRIDED_VIEWS = frozenset({"transpose", "slice", "split", "unstack", "spread", "broadcast_to", "diagonal"})
 _DENSE_VIEWS = frozenset({"reshape", "unpack", "relabel"})
 _ATTENTION = {"attention": (2, 1), "attention_grad": (5, 3), "attention_mask_grad": (2, 3)}
 """How many matrix products the kernel takes, and how many blocks of scores it holds at once."""

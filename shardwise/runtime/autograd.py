@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,7 @@ def as_gradient(value: Any, leaf: DistTensor) -> DistTensor:
     if is_sparse(value) and value.dist_attr is leaf.dist_attr:
         return RowGradient(value.lookups, _gradient_spec(value, leaf._slot))
     with switched(records_grad=False):
-        return _settled([_fitted(as_tensor(value, leaf), leaf._slot)], leaf._slot)
+        return _settled([_fitted(as_tensor(value, leaf), leaf._slot).detach()], leaf._slot)
 
 
 class _Pass:
@@ -50,12 +50,12 @@ class _Pass:
         self.retain_graph = retain_graph
         self.terms: dict[Slot, list[DistTensor]] = {}
         """What has arrived for each tensor, already summed where the layouts are equal."""
-        self.awaited: Counter[Slot] = Counter()
+        self.awaited: dict[Slot, int] = {}
 
     def run(self, root: Slot, gradient: DistTensor) -> None:
         outputs = self._explore(root)
         self._deliver(root, gradient)
-        for node in sorted(outputs, key=lambda node: -node.order):
+        for node in sorted(outputs, key=attrgetter("order"), reverse=True):
             self._visit(node, outputs.pop(node))
 
     def _explore(self, root: Slot) -> dict[Node, list[Slot]]:
@@ -63,8 +63,8 @@ class _Pass:
         stack = [root]
         while stack:
             slot = stack.pop()
-            self.awaited[slot] += 1
-            if slot.node is None or self.awaited[slot] > 1:
+            count = self.awaited[slot] = self.awaited.get(slot, 0) + 1
+            if slot.node is None or count > 1:
                 continue
             if slot.node.gradient is None:
                 raise UsageError(
@@ -77,11 +77,12 @@ class _Pass:
 
     def _visit(self, node: Node, slots: list[Slot]) -> None:
         gradients: list[Any] = [None] * len(node.outputs)
+        is_reached = False
         for slot in slots:
             if terms := self.terms.pop(slot, None):
-                gradients[slot.index] = _settled(terms, slot)
+                gradients[slot.index], is_reached = _settled(terms, slot), True
         entries: Any = [None] * len(node.inputs)
-        if any(gradient is not None for gradient in gradients):
+        if is_reached:
             assert node.gradient is not None
             entries = node.gradient(gradients)
         if not self.retain_graph:
@@ -104,8 +105,8 @@ class _Pass:
         del entry
         self.awaited[slot] -= 1
         if slot.node is None and not self.awaited[slot] and self.terms.pop(slot):
-            terms.append(_settled(terms, slot))
             if slot.grad is not None:
+                terms.append(_settled(terms, slot))
                 terms.insert(0, slot.grad.detach())
                 slot.grad = None
             slot.grad = _settled(terms, slot)
@@ -141,6 +142,8 @@ def _add_term(terms: list[DistTensor], term: DistTensor) -> None:
 
 def _fitted(gradient: DistTensor, slot: Slot) -> DistTensor:
     """With the tensor's shape, and real if the tensor is."""
+    if gradient._spec is slot.spec and slot.spec.gathered is None:
+        return gradient
     if gradient.shape != slot.spec.shape:
         if gradient.itemsize < slot.grad_dtype.itemsize and np.can_cast(gradient.dtype, slot.grad_dtype):
             gradient = _cast(gradient, slot.grad_dtype, gradient.dist_attr)
@@ -153,6 +156,9 @@ def _fitted(gradient: DistTensor, slot: Slot) -> DistTensor:
 
 def _settled(terms: list[DistTensor], slot: Slot) -> DistTensor:
     """The sum of the terms, in the layout and dtype that the tensor's gradient has. `terms` is used up."""
+    spec = slot.spec
+    if len(terms) == 1 and terms[0]._spec is spec and not spec.attr.partial and spec.dtype == slot.grad_dtype:
+        return terms.pop()
     target = _gradient_layout(terms, slot)
     if len(terms) == 1 and terms[0]._spec.attr is target and terms[0].dtype == slot.grad_dtype:
         return terms.pop()

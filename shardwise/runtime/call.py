@@ -12,6 +12,7 @@ import numpy as np
 
 from shardwise.comm import buffers, timeline
 from shardwise.comm.devices import array_module, require_device, require_ufunc
+from shardwise.comm.dtypes import is_inexact
 from shardwise.comm.execute import run_steps
 from shardwise.comm.plan import Step, Transfer, plan_transfer, transfer_cost
 from shardwise.comm.world import rank, require_in_world
@@ -73,6 +74,8 @@ class Call:
         """An input that must take this reduced layout in place, after which the op is worked out again."""
         self.cost = sum(transfer_cost(transfer) for _, transfer in transfers)
         self.output: Any = outputs[0]
+        self.differentiable = [at for at, spec in enumerate(outputs) if spec and is_inexact(spec.dtype)]
+        """The outputs that can have a gradient."""
         self.kernel: Callable[..., Any] | None = None
         """Bound to this rank; None until the first run, and on ranks that hold no output."""
         self.direct: Callable[..., Any] | None = None

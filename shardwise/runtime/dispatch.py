@@ -9,7 +9,7 @@ import numpy as np
 
 from shardwise.comm import buffers
 from shardwise.comm.devices import device_of, to_device
-from shardwise.comm.dtypes import as_dtype, bfloat16, is_inexact
+from shardwise.comm.dtypes import as_dtype, bfloat16
 from shardwise.comm.strict import check_replicas
 from shardwise.comm.timeline import recordings
 from shardwise.comm.world import rank
@@ -196,8 +196,7 @@ def define_op(name: str, signature: str | SignatureFunction, **options: Any) -> 
 def _record(
     call: Call, operands: Sequence[Any], blocks: list[Any], attrs: dict[str, Any], outputs: tuple[Any, ...]
 ) -> None:
-    differentiable = [output for output in outputs if output is not None and is_inexact(output._spec.dtype)]
-    if not differentiable:
+    if not call.differentiable:
         return
     op, saves = call.op, call.op.saves
     saved: list[Any] = []
@@ -225,9 +224,8 @@ def _record(
         return op.gradient(tuple(gradients), kept, *saved, **attrs)
 
     node = Node(op.name, gradient, [getattr(operand, "_slot", None) for operand in operands], call.outputs)
-    for index, output in enumerate(outputs):
-        if output is not None and is_inexact(output._spec.dtype):
-            output._slot = Slot(output._spec, node, index)
+    for index in call.differentiable:
+        outputs[index]._slot = Slot(outputs[index]._spec, node, index)
 
 
 def _hashable(value: Any) -> Any:

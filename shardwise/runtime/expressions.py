@@ -13,7 +13,7 @@ LARGE_BYTES = 256 * 1024
 
 Instruction = tuple[CodeType, int]
 
-_OPERATOR = opcode.opmap["BINARY_OP"]
+_OPERATOR, _UNPACK = opcode.opmap["BINARY_OP"], opcode.opmap["UNPACK_SEQUENCE"]
 _KNOWN_LIMIT = 4096
 
 # By the code's identity, because its hash is slow. An entry keeps the code alive.
@@ -39,6 +39,11 @@ def next_operator(frame: FrameType) -> Instruction | None:
         reader = _enclosing(code, frame.f_lasti)
         entry = _known[key] = code, (code, reader) if reader and code.co_code[reader] == _OPERATOR else None
     return entry[1]
+
+
+def is_unpacking(frame: FrameType, count: int) -> bool:
+    """Whether `frame` is assigning to `count` names at once, as in `q, k, v = qkv`."""
+    return tuple(frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]) == (_UNPACK, count)
 
 
 def _enclosing(code: CodeType, offset: int) -> int | None:

@@ -15,7 +15,7 @@ from shardwise.comm.dtypes import is_float
 from shardwise.comm.world import rank
 from shardwise.errors import DTypeError, ShapeError, UsageError
 from shardwise.layout import DistAttr, Placement, PlacementsLike, ProcessMesh, Shape, TensorSpec, box_slices
-from shardwise.runtime.expressions import LARGE_BYTES, UNNAMED, Instruction
+from shardwise.runtime.expressions import LARGE_BYTES, UNNAMED, Instruction, is_unpacking
 from shardwise.runtime.mode import mode
 from shardwise.runtime.registry import HANDLERS
 from shardwise.runtime.tape import Slot
@@ -314,6 +314,8 @@ class DistTensor:
         return self.shape[0]
 
     def __iter__(self) -> Iterator[DistTensor]:
+        if is_unpacking(sys._getframe(1), len(self)):
+            return iter(HANDLERS[np.unstack](self))
         return (self[row] for row in range(len(self)))
 
     def __contains__(self, value: Any) -> bool:

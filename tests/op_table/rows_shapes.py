@@ -19,6 +19,11 @@ def assigned(key):
     return assign
 
 
+def unpack_and_use_two(x):
+    first, _, last = x
+    return first * last
+
+
 ROWS = [
     Row("flatten", lambda x: x.reshape(-1), M),
     Row("split heads", lambda x: x.reshape(2, 3, 2), real(2, 6)),
@@ -54,6 +59,9 @@ ROWS = [
         layouts=3,
     ),
     Row("split", lambda x: np.split(x, [1, 4]), M),
+    Row("unstack", lambda x: np.unstack(x, axis=1), M),
+    Row("unpack and use two", unpack_and_use_two, real(3, 5, 2)),
+    Row("unstack a vector", np.unstack, real(3)),
     Row("roll", lambda x: np.roll(x, (2, -1), (0, 1)), M),
     Row("pad", lambda x: np.pad(x, ((2, 1), (0, 3))), M),
     *variants(

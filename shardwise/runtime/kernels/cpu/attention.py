@@ -196,9 +196,9 @@ def _spare(q: Array, v: Array, causal: bool, backward: bool) -> tuple[Array, ...
     shapes = [(height, size), (count, size), (size, count), (count, value_size), (height, count)]
     shapes.append((height, max(size, value_size)))
     if not backward:
-        return (*[padded(*shape) for shape in shapes], *[np.empty((0, 0), _SINGLE)] * 5)
+        return (*padded(*shapes), *[np.empty((0, 0), _SINGLE)] * 5)
     shapes += [(height, value_size), (count, size), (value_size, count), (count, value_size), (height, count)]
-    return tuple([padded(*shape) for shape in shapes])
+    return tuple(padded(*shapes))
 
 
 def _run(results: Any, blocks: Any, mask: Array, keep: Array, scale: float, diagonal: int | None) -> None:

@@ -17,7 +17,7 @@ from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 WIDTH = 16
-LINE_BYTES = 64
+_LINE_BYTES = 64
 _AHEAD_BYTES = 512
 
 # Untyped: Numba's own annotation would have callers pass the typing context, which it supplies itself.
@@ -291,7 +291,7 @@ def store_full(_: Any, matrix: Any, row: Any, at: Any, value: Any) -> Any:
     return types.none(matrix, row, at, _SINGLES), lower
 
 
-def _prefetcher(locality: int) -> Any:
+def _prefetcher(ahead_bytes: int, locality: int = 3) -> Any:
     @intrinsic
     def prefetch(_: Any, array: Any, at: Any) -> Any:
         def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -301,8 +301,8 @@ def _prefetcher(locality: int) -> Any:
             shape = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INDEX, _INDEX, _INDEX])
             function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
             for_reading, as_data = _INDEX(0), _INDEX(1)
-            for offset in range(0, WIDTH * context.get_abi_sizeof(data.type.pointee), LINE_BYTES):
-                line = builder.gep(first, [_INDEX(_AHEAD_BYTES + offset)])
+            for offset in range(0, WIDTH * context.get_abi_sizeof(data.type.pointee), _LINE_BYTES):
+                line = builder.gep(first, [_INDEX(ahead_bytes + offset)])
                 builder.call(function, [line, for_reading, _INDEX(locality), as_data])
             return context.get_dummy_value()
 
@@ -311,11 +311,11 @@ def _prefetcher(locality: int) -> Any:
     return prefetch
 
 
-read_ahead = _prefetcher(3)
-"""Ask for what a loop at `at` will soon load. The hardware's own guess stops at each page's end.
+prefetch = _prefetcher(0)
+"""Start bringing the WIDTH elements from `at` on into the cache. Past the array's end, that is harmless."""
 
-Past the array's end, the request is harmless.
-"""
+read_ahead = _prefetcher(_AHEAD_BYTES)
+"""Ask for what a loop at `at` will soon load. The hardware's own guess stops at each page's end."""
 
-read_ahead_once = _prefetcher(0)
+read_ahead_once = _prefetcher(_AHEAD_BYTES, locality=0)
 """The same for data that passes once, so that it does not push all else out of the caches."""

@@ -10,7 +10,7 @@ import numpy as np
 from shardwise.comm import buffers
 from shardwise.comm.devices import Array
 from shardwise.runtime.kernels.cpu.jit import compiled
-from shardwise.runtime.kernels.cpu.lanes import WIDTH, doubles, load, store, sum_of
+from shardwise.runtime.kernels.cpu.lanes import WIDTH, doubles, load, prefetch, store, sum_of
 from shardwise.runtime.kernels.cpu.operands import are_single, flat, matrix
 
 
@@ -28,6 +28,8 @@ def _normalize(
             means[index] = mean = sum_of(total) / width
         squares = doubles(0)
         for at in range(0, width, WIDTH):
+            prefetch(row, width + at)
+            prefetch(result, at)
             centered = load(row, at, mean) - mean
             squares += centered * centered
         rstds[index] = rstd = 1 / math.sqrt(sum_of(squares) / width + eps)
@@ -51,6 +53,7 @@ def _normalize_gradient(
         total = along = doubles(0)
         for at in range(0, width, WIDTH):
             normal, g = (load(row, at, mean) - mean) * rstd, load(g_row, at, 0)
+            prefetch(dx, at)
             store(dweight, at, load(dweight, at, 0) + g * normal)
             store(dbias, at, load(dbias, at, 0) + g)
             if weight is not None:
@@ -63,6 +66,8 @@ def _normalize_gradient(
             normal, g = (load(row, at, 0) - mean) * rstd, load(g_row, at, 0)
             if weight is not None:
                 g *= load(weight, at, 0)
+            prefetch(row, width + at)
+            prefetch(g_row, width + at)
             store(dx, at, (g - normal * tilt - shift) * rstd)
 
 

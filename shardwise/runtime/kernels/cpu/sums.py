@@ -9,7 +9,7 @@ import numpy as np
 from shardwise.comm import buffers
 from shardwise.comm.devices import Array
 from shardwise.runtime.kernels.cpu.jit import compiled
-from shardwise.runtime.kernels.cpu.lanes import WIDTH, load, store
+from shardwise.runtime.kernels.cpu.lanes import WIDTH, load, read_ahead, store
 from shardwise.runtime.kernels.cpu.operands import are_single, flat
 
 # Each count of terms is compiled by itself, and prefetchers follow only so many streams.
@@ -20,6 +20,9 @@ _MOST_TERMS = 16
 def _sum(out: Array, terms: tuple[Array, ...]) -> None:
     for at in range(0, len(out), WIDTH):
         total = load(terms[0], at, 0)
+        read_ahead(out, at)
+        for term in terms:
+            read_ahead(term, at)
         for index in range(1, len(terms)):
             total += load(terms[index], at, 0)
         store(out, at, total)

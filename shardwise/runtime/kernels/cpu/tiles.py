@@ -5,25 +5,43 @@ The matrices are the padded ones of `padded`, so a product has no ragged edge to
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import numpy as np
 
+from shardwise.comm import buffers
 from shardwise.comm.devices import Array
 from shardwise.runtime.kernels.cpu.jit import called
-from shardwise.runtime.kernels.cpu.lanes import LINE_BYTES, WIDTH, load_full, singles, store_full
+from shardwise.runtime.kernels.cpu.lanes import WIDTH, load_full, prefetch, singles, store_full
 
 ROWS = 6
 """A product keeps ROWS x WIDTH sums in registers: twelve of the sixteen that AVX2 has."""
 
+# How many rows ahead a copy asks for memory. The hardware does not foresee strided rows.
+_ROWS_AHEAD = 12
 
-def padded(rows: int, columns: int) -> Array:
-    """Zeros, with room for a last strip each way, also when transposed.
+
+def padded(*shapes: tuple[int, int]) -> list[Array]:
+    """Matrices of zeros, with room for a last strip each way, also when transposed.
 
     Rows start on cache lines, and span an odd number of them so that they do not crowd into a few cache sets.
     """
-    rows, columns = rows + ROWS, (-(-(columns + ROWS) // WIDTH) | 1) * WIDTH
-    memory = np.zeros(rows * columns + WIDTH, np.float32)
-    first = -memory.ctypes.data % LINE_BYTES // memory.itemsize
-    return memory[first : first + rows * columns].reshape(rows, columns)
+    places, nbytes = _places(shapes)
+    # The pool's memory is aligned.
+    memory = buffers.empty((max(nbytes, buffers.POOLED_BYTES),), np.uint8)
+    memory[:nbytes] = 0
+    return [np.ndarray(shape, np.float32, memory, offset) for shape, offset in places]
+
+
+@lru_cache(maxsize=256)
+def _places(shapes: tuple[tuple[int, int], ...]) -> tuple[list[tuple[tuple[int, int], int]], int]:
+    """Each padded shape with its offset, and the bytes that all take."""
+    places, nbytes = [], 0
+    for rows, columns in shapes:
+        shape = rows + ROWS, (-(-(columns + ROWS) // WIDTH) | 1) * WIDTH
+        places.append((shape, nbytes))
+        nbytes += shape[0] * shape[1] * 4
+    return places, nbytes
 
 
 @called
@@ -62,6 +80,8 @@ def copy_rows(out: Array, out_first: int, x: Array, first: int, rows: int, colum
     ragged = columns - columns % WIDTH
     for i in range(rows):
         for j in range(0, ragged, WIDTH):
+            prefetch(x[first + i + _ROWS_AHEAD], j)
+            prefetch(out[out_first + i + _ROWS_AHEAD], j)
             store_full(out, out_first + i, j, load_full(x, first + i, j))
         for j in range(ragged, columns):
             out[out_first + i, j] = x[first + i, j]
