@@ -11,6 +11,7 @@ from shardwise.comm import buffers
 from shardwise.comm.devices import Array, array_module
 from shardwise.comm.dtypes import HALF_FLOATS, working_dtype
 from shardwise.runtime.kernels.casts import convert, dense
+from shardwise.runtime.kernels.shallow import add_shallow_product, is_shallow
 from shardwise.runtime.kernels.tuning import tunable
 from shardwise.runtime.kernels.vectors import is_streamed, vector_product
 
@@ -79,10 +80,12 @@ def for_blas(x: Array, dtype: np.dtype) -> Array:
 def add_product(total: Array, x: Array, y: Array) -> Array:
     """total += x.T @ y, for matrices; `total` is C-contiguous."""
     if isinstance(total, np.ndarray) and total.dtype.char in "fdFD" and total.size >= _SMALL and len(x):
+        x, y = dense(x, total.dtype), dense(y, total.dtype)
+        if is_shallow(total, len(x)):
+            return add_shallow_product(total, x, y)
         from scipy.linalg.blas import get_blas_funcs
 
         # BLAS sees C order as the transpose, so it is asked for total.T += y.T @ x.
-        x, y = dense(x, total.dtype), dense(y, total.dtype)
         get_blas_funcs("gemm", (total,))(1, y.T, x.T, beta=1, c=total.T, trans_b=True, overwrite_c=True)
     else:
         total[...] = total + product(x.T, y, dtype=working_dtype(total.dtype))

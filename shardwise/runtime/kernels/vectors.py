@@ -10,14 +10,14 @@ from shardwise.comm.dtypes import bfloat16
 from shardwise.runtime.kernels.tuning import tunable
 
 # From this many elements, a matrix is unlikely to be in a near cache.
-_STREAMED = 2**18
+STREAMED_FROM_ELEMENTS = 2**18
 _SINGLES = frozenset({np.dtype(np.float32), bfloat16})
 
 
 def is_streamed(vector: Array, matrix: Array) -> bool:
     """Whether the fused loop beats BLAS: on a large matrix, where BLAS too has only one thread."""
     return (
-        matrix.size >= _STREAMED
+        matrix.size >= STREAMED_FROM_ELEMENTS
         and min(matrix.shape) >= 64
         and type(matrix) is np.ndarray
         and vector.dtype == matrix.dtype

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import shardwise as sw
-from shardwise.runtime.kernels import products, vectors
+from shardwise.runtime.kernels import products, shallow, vectors
 from tests.support import sample
 
 
@@ -48,3 +48,18 @@ def test_a_vector_times_a_large_matrix(monkeypatch, shape, dtype, tolerance):
             found, expected = products.matmul(x, y), x.astype(float) @ y.astype(float)
             assert (found.shape, found.dtype) == (expected.shape, dtype)
             np.testing.assert_allclose(found.astype(float), expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("rows", "shape"), [(16, (515, 521)), (17, (64, 4098)), (128, (4097, 65)), (64, (516, 1024))]
+)
+def test_few_rows_are_added_to_a_large_matrix(monkeypatch, rows, shape):
+    monkeypatch.setattr(shallow, "has_narrow_blas", lambda: True)
+    x, y = sample((rows, shape[0]), np.float32), sample((rows, shape[1]), np.float32, seed=1)
+    x[-1, -1], y[0, 2] = np.inf, np.nan
+    framed = sample((shape[0] + 2, shape[1]), np.float32, seed=2)
+    expected = framed.astype(float)
+    expected[1:-1] += x.T.astype(float) @ y.astype(float)
+    assert shallow.is_shallow(framed[1:-1], rows)
+    products.add_product(framed[1:-1], x, y)
+    np.testing.assert_allclose(framed, expected, rtol=1e-5, atol=5e-5)
