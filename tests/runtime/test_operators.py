@@ -180,3 +180,24 @@ def test_the_one_pass_kernel_rounds_and_warns_as_numpy_does(dtype, at):
     with pytest.raises(FloatingPointError):
         outcome(fused.add_scaled, 0, over="raise")
     assert outcome(fused.add_scaled, 0, under="raise") == (True, [])
+
+
+@pytest.mark.parametrize("placement", [Shard(0), Shard(1), Partial()])
+def test_unpacking_is_one_op_each_way_unless_the_axis_is_sharded(mesh, placement):
+    array = sample((3, 5, 2))
+    x = sw.shard_tensor(array, mesh, [placement], requires_grad=True)
+
+    def step():
+        q, k, v = x
+        assert_same(k, array[1])
+        with pytest.raises(UsageError, match="result of indexing"):
+            q[0] = 0
+        (q * v).sum().backward()
+
+    ops = ops_of(step)
+    assert ("slice" in ops, "unstack" in ops, "stack" in ops) == (
+        (True, False, False) if placement == Shard(0) else (False, True, True)
+    )
+    assert_same(x.grad, np.stack([array[2], 0 * array[1], array[0]]))
+    with pytest.raises(ValueError, match="too many values"):
+        _, _ = x

@@ -1,0 +1,29 @@
+import numpy as np
+
+from shardwise.comm import buffers
+
+MIB = 1024**2
+
+
+def cycle(sizes):
+    """The memory that stands behind one buffer of each size, taken one after another."""
+    return [buffers.empty((size,), np.uint8).base.base.buffer[0] for size in sizes]
+
+
+def test_a_loop_over_several_sizes_soon_reuses_all_its_memory():
+    buffers.release_memory()
+    rounds = [cycle([MIB, 2 * MIB, 3 * MIB]) for _ in range(4)]
+    assert rounds[0][0] is not rounds[1][0]
+    assert all(old is new for old, new in zip(*rounds[-2:], strict=True))
+
+
+def test_idle_memory_stays_within_the_peak_and_the_slack():
+    buffers.release_memory()
+    pool, sizes = buffers._Lease.pool, range(5 * MIB, 21 * MIB, MIB)
+    cycle(sizes)
+    assert pool.idle_bytes <= max(sizes)
+    for _ in range(4):
+        cycle(sizes)
+    assert pool.idle_bytes <= max(sizes) + 32 * MIB
+    buffers.release_memory()
+    assert pool.idle_bytes == 0
