@@ -8,7 +8,9 @@ from typing import Any
 from shardwise.comm.plan import reshard_cost
 from shardwise.graph.buckets import merge_small_reductions
 from shardwise.graph.fusion import fuse_weight_gradients
-from shardwise.graph.program import Node, Program, Value, reshard_node
+from shardwise.graph.program import Node, Program, Value, op_nodes, reshard_node
+from shardwise.runtime.op import OPS
+from shardwise.runtime.ops.operators import is_scalable
 
 
 def optimize(program: Program) -> Program:
@@ -17,6 +19,7 @@ def optimize(program: Program) -> Program:
         share_repeats,
         scatter_reductions,
         fuse_weight_gradients,
+        fold_scalings,
         drop_dead_code,
         merge_small_reductions,
     ):
@@ -90,3 +93,35 @@ def scatter_reductions(program: Program) -> Program:
                 node = producers[node.output] = replace(joined, call=call, outputs=node.outputs)
         nodes.append(node)
     return drop_dead_code(program.with_nodes(nodes))
+
+
+def fold_scalings(program: Program) -> Program:
+    """Make y + a * x one op, for a number a, as eager mode does."""
+    producers, readers = program.producers(), program.readers()
+
+    def folded(node: Node, at: int) -> list[Node] | None:
+        term, y, spec = node.operands[at], node.operands[1 - at], node.output.spec
+        product = producers.get(term) if type(term) is Value else None
+        if product is None or product.name != "multiply" or len(readers[term]) > 1:
+            return None
+        x, factor = product.operands[:: 1 if getattr(product.call.inputs[0], "shape", ()) else -1]
+        if not all(type(value) is Value and value.spec is spec for value in (x, y, term)):
+            return None
+        nodes: list[Node] = []
+        if type(factor) is Value:
+            if factor.spec.shape or factor.spec.dtype != spec.dtype:
+                return None
+            if node.name == "subtract":
+                nodes = op_nodes("negative", [factor], node.source)
+                factor = nodes[-1].output
+        else:
+            factor = spec.dtype.type(factor) * (-1 if node.name == "subtract" else 1)
+        call = OPS["add_scaled"].work_out([spec, spec, getattr(factor, "spec", factor)], None, {})
+        return [*nodes, Node(call, (y, x, factor), {}, node.outputs, node.source, node.is_recomputed)]
+
+    nodes: list[Node] = []
+    for node in program.nodes:
+        places = {"add": (1, 0), "subtract": (1,)}.get(node.name, ())
+        found = (folded(node, at) for at in places if is_scalable(node.output.spec))
+        nodes += next(filter(None, found), [node])
+    return program.with_nodes(nodes)

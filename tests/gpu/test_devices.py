@@ -118,3 +118,17 @@ def test_the_stand_in_is_strict(pretend):
             misuse()
     assert float(x[x > 1][0]) == 2
     assert gpu.waits == ["a boolean mask", "get"]
+
+
+def test_operators_on_large_tensors_reuse_temporaries_on_the_device(cupy, mesh):
+    def expression(x, y):
+        y = y + 0
+        for _ in range(2):
+            y += 0.5 * x
+        return 1 - (np.exp(x) * y - 2 * x) / 3
+
+    arrays = sample((301, 257), np.float32), sample((301, 257), np.float32, seed=1)
+    tensors = [sw.shard_tensor(array, mesh, [Shard(0)], device="cuda") for array in arrays]
+    assert_same(expression(*tensors), expression(*arrays))
+    for tensor, array in zip(tensors, arrays, strict=True):
+        assert_same(tensor, array)

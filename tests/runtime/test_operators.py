@@ -201,3 +201,19 @@ def test_unpacking_is_one_op_each_way_unless_the_axis_is_sharded(mesh, placement
     assert_same(x.grad, np.stack([array[2], 0 * array[1], array[0]]))
     with pytest.raises(ValueError, match="too many values"):
         _, _ = x
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_compiled_function_folds_scalings_too(mesh, dtype):
+    def update(x, y, a, wide):
+        shared = 3 * y
+        return y - a * x, x * 0.3 + y, x - 2 * x, 0.5 * x - y, (x + shared) * shared, y + wide * x, y + x * y
+
+    arrays = A.astype(dtype), B.astype(dtype), np.array(0.7, dtype), np.array(0.7, np.longdouble)
+    step = sw.compile(update)
+    tensors = [*spread(mesh, *arrays[:2]), *spread(mesh, *arrays[2:], placement=Replicate())]
+    for _ in range(2):
+        for found, expected in zip(step(*tensors), update(*arrays), strict=True):
+            assert found.dtype == expected.dtype
+            np.testing.assert_array_equal(found.numpy(), expected)
+    assert step.program.op_counts["add_scaled"] == 3

@@ -12,8 +12,9 @@ import numpy as np
 
 from shardwise.comm import buffers
 from shardwise.errors import UsageError
+from shardwise.layout import TensorSpec
 from shardwise.runtime.dispatch import Function
-from shardwise.runtime.expressions import next_operator
+from shardwise.runtime.expressions import LARGE_BYTES, next_operator
 from shardwise.runtime.kernels.scaled import add_scaled
 from shardwise.runtime.mode import mode
 from shardwise.runtime.op import like_first
@@ -100,6 +101,8 @@ def operate(ufunc: np.ufunc, left: Any, right: Any, unnamed: tuple[bool, bool], 
         if spent:
             operand._block = None
             operand.__class__ = _Spent
+        elif isinstance(operand, DistTensor):
+            operand._reader = None
     return marked(result, frame)
 
 
@@ -119,26 +122,29 @@ def operate_in_place(ufunc: np.ufunc, target: DistTensor, other: Any) -> DistTen
     return write(target, _add_scaled.consuming((0,), target, *term, layout=target.dist_attr), ufunc.__name__)
 
 
+def is_scalable(spec: TensorSpec) -> bool:
+    """Whether `add_scaled` serves tensors of this kind."""
+    return spec.nbytes >= LARGE_BYTES and spec.dtype.char in "fd" and _is_settled(spec)
+
+
+def _is_settled(spec: TensorSpec) -> bool:
+    return not spec.attr.partial and spec.gathered is None and spec.device == "cpu"
+
+
 def _is_plain(x: Any) -> bool:
     """Whether it is a tensor that an elementwise op neither moves nor records."""
-    return (
-        isinstance(x, DistTensor)
-        and (x._slot is None or not mode.records_grad)
-        and not x._spec.attr.partial
-        and x._spec.gathered is None
-        and x._spec.device == "cpu"
-    )
+    return isinstance(x, DistTensor) and (x._slot is None or not mode.records_grad) and _is_settled(x._spec)
 
 
 def _scaled(factor: Any, x: Any) -> DistTensor | None:
-    if type(x) is not DistTensor or x._spec.dtype.char not in "fd" or not _is_plain(x):
+    if type(x) is not DistTensor or not is_scalable(x._spec) or not _is_plain(x):
         return None
     number = x._spec.dtype.type
     if type(factor) not in (float, int, number):
         if not _is_plain(factor) or factor.shape or factor.dtype != x.dtype or factor.mesh != x.mesh:
             return None
         factor = 0 if factor._block is None else factor._block[()]
-    elif type(factor) is int and abs(factor) > 2**24:
+    elif type(factor) is int and abs(factor) > 2**53:
         return None
     product = DistTensor((x.detach(), number(factor)), x._spec)
     product.__class__ = _Scaled

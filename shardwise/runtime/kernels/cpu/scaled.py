@@ -33,7 +33,7 @@ def add_scaled(y: Array, x: Array, factor: Any, *, out: Array = None) -> Any:
         return NotImplemented
     totals, ys, xs = out.ravel(), y.ravel(), x.ravel()
     half = len(totals) // (2 * WIDTH) * WIDTH
-    done = _add_while_finite(totals, ys, xs, factor, half)
+    done = _add_while_finite(totals, ys, xs, y.dtype.type(factor), half)
     # NumPy takes the rest, and so warns or raises for an overflow as `np.errstate` tells it to.
     for start, stop in ((done, half), (half + done, len(totals))):
         if start < stop:
