@@ -79,6 +79,7 @@ def conjugate_gradient(side: int) -> Trial:
     source = mine(works.poisson_source(side))
     framed, product = np.zeros((len(source) + 2, source.shape[1])), np.empty_like(source)
     direction = framed[1:-1]
+    flat_product, flat_direction = product.ravel(), direction.ravel()
     above = comm.rank - 1 if comm.rank else MPI.PROC_NULL
     below = comm.rank + 1 if comm.rank + 1 < comm.size else MPI.PROC_NULL
 
@@ -97,11 +98,14 @@ def conjugate_gradient(side: int) -> Trial:
             np.multiply(direction, 4, out=product)
             np.subtract(product, framed[:-2], out=product)
             np.subtract(product, framed[2:], out=product)
-            product[:, 1:] -= direction[:, :-1]
-            product[:, :-1] -= direction[:, 1:]
+            # Shifting the flat arrays is faster than slicing columns. What wraps round is added back.
+            flat_product[1:] -= flat_direction[:-1]
+            flat_product[:-1] -= flat_direction[1:]
+            product[1:, 0] += direction[:-1, -1]
+            product[:-1, -1] += direction[1:, 0]
             length = norm / dot(direction, product)
-            daxpy(direction.ravel(), solution.ravel(), a=length)
-            daxpy(product.ravel(), residual.ravel(), a=-length)
+            daxpy(flat_direction, solution.ravel(), a=length)
+            daxpy(flat_product, residual.ravel(), a=-length)
             norm, previous = dot(residual, residual), norm
             np.multiply(direction, norm / previous, out=direction)
             np.add(direction, residual, out=direction)
