@@ -9,8 +9,8 @@ from shardwise.comm.plan import reshard_cost
 from shardwise.graph.buckets import merge_small_reductions
 from shardwise.graph.fusion import fuse_weight_gradients
 from shardwise.graph.program import Node, Program, Value, op_nodes, reshard_node
+from shardwise.runtime.deferred import is_deferrable
 from shardwise.runtime.op import OPS
-from shardwise.runtime.ops.operators import is_scalable
 
 
 def optimize(program: Program) -> Program:
@@ -122,6 +122,6 @@ def fold_scalings(program: Program) -> Program:
     nodes: list[Node] = []
     for node in program.nodes:
         places = {"add": (1, 0), "subtract": (1,)}.get(node.name, ())
-        found = (folded(node, at) for at in places if is_scalable(node.output.spec))
+        found = (folded(node, at) for at in places if is_deferrable(node.output.spec))
         nodes += next(filter(None, found), [node])
     return program.with_nodes(nodes)

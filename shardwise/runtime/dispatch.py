@@ -105,7 +105,7 @@ class Function(Op):
             spent = ()
         return self._run(call, operands, blocks, layout, attrs, tracked, spent)
 
-    def updates(self, target: DistTensor, *others: Any) -> bool:
+    def updates(self, target: DistTensor, *others: Any, **attrs: Any) -> bool:
         """Try the shortcut for an elementwise `target = op(target, *others)` that is nothing but its kernel.
 
         It only takes calls that have run before, with the target's layout, and moved nothing.
@@ -123,14 +123,17 @@ class Function(Op):
                 blocks.append(other._block)
             else:
                 return False
+        if attrs:
+            key += attrs.items()
+            key += map(type, attrs.values())
         call = _calls.get(tuple(key))
         if call is None or call.direct is None or call.output is not spec or spec.attr.partial:
             return False
         try:
             if spec.nbytes >= OVERWRITTEN_FROM_BYTES and buffers.is_exclusive(blocks, 0, 1):
-                call.direct(*blocks, out=blocks[0])
+                call.direct(*blocks, out=blocks[0], **attrs)
             else:
-                target._block = call.direct(*blocks)
+                target._block = call.direct(*blocks, **attrs)
         except (OverflowError, ValueError) as error:
             raise_as_own(error, self.name)
         return True

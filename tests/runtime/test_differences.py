@@ -34,3 +34,34 @@ def test_the_fused_loop_handles_every_kind_of_edge(dtype):
         expected = np.diff(np.concatenate([head, before, own, after, tail], axis), 2, axis)
         found = difference(own, before, after, np.empty_like(expected), n=2, axis=axis, zeros=zeros)
         np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.ranks(1, 3)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", [(47, 53, 61), (1, 2, 70001), (70001, 1, 2)])
+def test_sums_of_differences_equal_numpys_bit_for_bit(mesh, shape, dtype):
+    def sums(u, v, axis):
+        ends = {"axis": axis, "prepend": dtype(0), "append": dtype(0)}
+        total = v + 0
+        for _ in range(2):
+            total += np.diff(u, 2, **ends)
+        total -= np.diff(total, 2, **ends)
+        lone = np.diff(u, axis=axis, prepend=dtype(0))
+        return (
+            total,
+            v - np.diff(u * 2, 2, **ends),
+            np.diff(u, 2, **ends) + np.diff(v, 2, **ends),
+            np.diff(u, 2, **ends) * v - np.diff(u, axis=axis, append=dtype(0)),
+            lone,
+        )
+
+    arrays = sample(shape, dtype), sample(shape, dtype, seed=1)
+    for split, axis in itertools.product((0, 2), range(3)):
+        tensors = [sw.shard_tensor(array, mesh, [sw.Shard(split)]) for array in arrays]
+        with sw.profile() as profile:
+            results = sums(*tensors, axis)
+        assert ("add_diff" in {row.op for row in profile.rows}) == (split != axis)
+        for found, expected in zip(
+            (*results, *sums(*tensors, axis), *tensors), (*sums(*arrays, axis) * 2, *arrays), strict=True
+        ):
+            np.testing.assert_array_equal(found.numpy(), expected)

@@ -74,6 +74,8 @@ class _Plan:
     axes: tuple[int, ...]
     is_streamed: bool
     """No element is used twice and folding would not give one long dot product, so BLAS cannot help."""
+    is_flat: bool
+    """Both operands have the same axes in the same order, which is that of their memory."""
 
 
 @lru_cache(maxsize=1024)
@@ -95,7 +97,8 @@ def _plan(equation: str, x_shape: Shape, x_strides: Shape, y_shape: Shape, y_str
     made = batch + rows + columns
     shape = (*map(x.length, batch + rows), *map(y.length, columns))
     is_streamed = not inner or (not rows + columns and (bool(batch) or left.copies or right.copies))
-    return _Plan(swapped, left, right, shape, tuple(map(made.index, out)), is_streamed)
+    is_flat = x.term == y.term and x.merges(x.term) and y.merges(y.term)
+    return _Plan(swapped, left, right, shape, tuple(map(made.index, out)), is_streamed, is_flat)
 
 
 def contract(x: Array, y: Array, *, equation: str) -> Array:
@@ -107,6 +110,8 @@ def contract(x: Array, y: Array, *, equation: str) -> Array:
     dtype = x.dtype if x.dtype == y.dtype else np.result_type(x.dtype, y.dtype)
     if plan.is_streamed and x.dtype not in HALF_FLOATS and y.dtype not in HALF_FLOATS:
         return array_module(x).einsum(equation, x, y)
+    if not plan.shape and type(x) is np.ndarray and x.itemsize > 2 and plan.is_flat and x.dtype == y.dtype:
+        return np.asarray(np.dot(x.ravel(), y.ravel()))
     if plan.swapped:
         x, y = y, x
     return products.product(plan.left(x), plan.right(y), dtype=dtype).reshape(plan.shape).transpose(plan.axes)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from shardwise.comm import buffers
 from shardwise.comm.devices import Array
 from shardwise.runtime.kernels.tuning import tunable
 
@@ -39,3 +40,14 @@ def difference(
     if stop < out.shape[axis]:
         subtract(np.concatenate([cut(own, -n, None), *tail], axis), cut(out, stop, None))
     return out
+
+
+@tunable
+def add_difference(
+    y: Array, x: Array, sign: float, *, axis: int, zeros: tuple[int, int], out: Array = None
+) -> Array:
+    """y plus or minus the differences of x whose order is the count of `zeros`, so that the shape stays."""
+    term, nothing = buffers.empty_like(x), x[(*[slice(None)] * axis, slice(0))]
+    if x.size:
+        difference(x, nothing, nothing, term, n=sum(zeros), axis=axis, zeros=zeros)
+    return (np.add if sign > 0 else np.subtract)(y, term, out=term if out is None else out)

@@ -9,13 +9,16 @@ import numpy as np
 
 from shardwise.comm import buffers
 from shardwise.comm.devices import Array
+from shardwise.comm.log import user_frame
 from shardwise.comm.plan import Transfer
 from shardwise.errors import ArgumentError, ShapeError
 from shardwise.layout import Shape, normalize_axis, parts
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
-from shardwise.runtime.dispatch import as_tensor, define_op
-from shardwise.runtime.kernels.differences import difference
+from shardwise.runtime.deferred import defer, is_deferrable, is_unrecorded
+from shardwise.runtime.dispatch import Function, as_tensor, define_op
+from shardwise.runtime.expressions import next_operator
+from shardwise.runtime.kernels.differences import add_difference, difference
 from shardwise.runtime.op import like_first
 from shardwise.runtime.ops.joining import concatenate, resized
 from shardwise.runtime.ops.shapes import broadcast_to
@@ -68,6 +71,31 @@ def _diff(own: Array, before: Array, after: Array, *, n: int, axis: int, zeros: 
     return difference(own, before, after, result, n=n, axis=axis, zeros=(leading, trailing))
 
 
+def _sum_signature(y: Shape, x: Shape, _: Shape, *, axis: int, zeros: Zeros) -> Signature:
+    axes = tuple(None if other == axis else other for other in range(len(x)))
+    return Signature((axes, axes, ()), (axes,), (y,))
+
+
+def _signed(x: DistTensor, sign: Any, *, axis: int, zeros: Zeros) -> DistTensor:
+    result = _diff(x, x, x, n=sum(zeros), axis=axis, zeros=zeros)
+    return result if sign > 0 else -result
+
+
+def _sum_gradient(g: DistTensor, *operands: Any, axis: int, zeros: Zeros) -> tuple[Any, ...]:
+    return g, lambda: _gradient(g, n=sum(zeros), axis=axis, zeros=zeros)[0] * operands[3], None
+
+
+_add_diff = Function(
+    "add_diff",
+    _sum_signature,
+    add_difference,
+    gradient=_sum_gradient,
+    saves=(),
+    dtype=like_first,
+    takes_out=True,
+)
+
+
 @implements(np.diff)
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> DistTensor:
     if not isinstance(a, DistTensor):
@@ -84,6 +112,10 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
         flat = resized(shape, axis, 1)
         given = [as_tensor(part, a) for part in (prepend, a, append) if part is not None]
         a, zeros = concatenate([x if x.ndim else broadcast_to(x, flat) for x in given], axis), (0, 0)
+    is_local = sum(zeros) == n and not a._spec.attr.dims_mapping[axis]
+    if is_local and is_deferrable(a._spec) and is_unrecorded(a) and next_operator(user_frame()):
+        # As in a Laplacian, which sums the differences along all axes.
+        return defer(_signed, _add_diff, a, 1.0, {"axis": axis, "zeros": zeros})
     return _diff(a, a, a, n=min(n, a.shape[axis] + sum(zeros)) or 1, axis=axis, zeros=zeros)
 
 

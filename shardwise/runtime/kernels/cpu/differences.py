@@ -23,8 +23,10 @@ def _element(before: Array, own: Array, after: Array, at: int) -> Any:
 
 
 @compiled
-def _second(outs: Array, owns: Array, befores: Array, afters: Array, stride: int, leading_zeros: int) -> None:
-    start = leading_zeros + befores.shape[1]
+def _second(
+    outs: Array, owns: Array, befores: Array, afters: Array, stride: int, start: int, ys: Array, sign: float
+) -> None:
+    """Each of `owns` begins at `start` of the joined row. With `ys`, the result is added to those."""
     stop = start + max(owns.shape[1] - 2 * stride, 0)
     for row in range(len(outs)):
         out, own, before, after = outs[row], owns[row], befores[row], afters[row]
@@ -33,13 +35,19 @@ def _second(outs: Array, owns: Array, befores: Array, afters: Array, stride: int
             read_ahead(highs, at)
             read_ahead(inside, at)
             centre = load(middles, at, 0)
-            store(inside, at, (load(highs, at, 0) - centre) - (centre - load(own, at, 0)))
+            values = (load(highs, at, 0) - centre) - (centre - load(own, at, 0))
+            if ys is not None:
+                values = load(ys[row], start + at, 0) + sign * values
+            store(inside, at, values)
         for first, last in ((0, min(start, len(out))), (stop, len(out))):
             for at in range(first, last):
                 low = _element(before, own, after, at - start)
                 middle = _element(before, own, after, at - start + stride)
                 high = _element(before, own, after, at - start + 2 * stride)
-                out[at] = (high - middle) - (middle - low)
+                value = (high - middle) - (middle - low)
+                if ys is not None:
+                    value = ys[row, at] + own.dtype.type(sign) * value
+                out[at] = value
 
 
 def difference(
@@ -48,6 +56,17 @@ def difference(
     if n != 2 or own.dtype.char not in "fd":
         return NotImplemented
     rows, stride = math.prod(own.shape[:axis]), math.prod(own.shape[axis + 1 :])
-    matrices = [block.reshape(rows, block.size // rows) for block in (out, own, before, after)]
-    _second(*map(np.ascontiguousarray, matrices), stride, zeros[0] * stride)
+    blocks = [np.ascontiguousarray(block).reshape(rows, -1) for block in (out, own, before, after)]
+    _second(*blocks, stride, (zeros[0] + before.shape[axis]) * stride, None, 1.0)
+    return out
+
+
+def add_difference(
+    y: Array, x: Array, sign: float, *, axis: int, zeros: tuple[int, int], out: Array = None
+) -> Any:
+    if sum(zeros) != 2 or x.dtype.char not in "fd" or out is None or out is x:
+        return NotImplemented
+    rows, stride = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+    outs, xs, ys = (np.ascontiguousarray(block).reshape(rows, -1) for block in (out, x, y))
+    _second(outs, xs, xs[:, :0], xs[:, :0], stride, zeros[0] * stride, ys, sign)
     return out
