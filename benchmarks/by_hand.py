@@ -90,9 +90,10 @@ def conjugate_gradient(side: int) -> Trial:
 
     def step() -> np.ndarray:
         solution, residual = np.zeros_like(source), source.copy()
-        direction[...] = residual
+        direction[...] = 0
         norm = dot(residual, residual)
         for _ in range(works.CG_ITERATIONS):
+            daxpy(residual.ravel(), flat_direction, a=1 / norm)
             comm.Sendrecv(framed[1], above, recvbuf=framed[-1], source=below)
             comm.Sendrecv(framed[-2], below, recvbuf=framed[0], source=above)
             np.multiply(direction, 4, out=product)
@@ -103,12 +104,10 @@ def conjugate_gradient(side: int) -> Trial:
             flat_product[:-1] -= flat_direction[1:]
             product[1:, 0] += direction[:-1, -1]
             product[:-1, -1] += direction[1:, 0]
-            length = norm / dot(direction, product)
+            length = 1 / dot(direction, product)
             daxpy(flat_direction, solution.ravel(), a=length)
             daxpy(flat_product, residual.ravel(), a=-length)
-            norm, previous = dot(residual, residual), norm
-            np.multiply(direction, norm / previous, out=direction)
-            np.add(direction, residual, out=direction)
+            norm = dot(residual, residual)
         return solution
 
     return Trial(step, joined)

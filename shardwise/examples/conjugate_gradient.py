@@ -32,17 +32,18 @@ def solve(
     source: Any, *, tolerance: float = TOLERANCE, max_iterations: int = 10_000
 ) -> tuple[Any, list[float]]:
     """The u for which -laplacian(u) = source, and the residual's norm before and after each iteration."""
-    u, residual, direction = np.zeros_like(source), source.copy(), source.copy()
+    u, residual, direction = np.zeros_like(source), source.copy(), np.zeros_like(source)
     squared = float(np.vdot(residual, residual))
     norms = [squared**0.5]
     while len(norms) <= max_iterations and norms[-1] > tolerance * norms[0]:
+        # The textbook's direction over the squared norm, so that every update is in place.
+        direction += (1 / squared) * residual
         curvature = laplacian(direction)
-        step = -squared / float(np.vdot(direction, curvature))
+        step = -1 / float(np.vdot(direction, curvature))
         residual += step * curvature
-        del curvature  # The next direction takes its memory.
-        previous, squared = squared, float(np.vdot(residual, residual))
+        del curvature  # The next one takes its memory.
+        squared = float(np.vdot(residual, residual))
         u += step * direction
-        direction = residual + squared / previous * direction
         norms.append(squared**0.5)
     return u, norms
 
