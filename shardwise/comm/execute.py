@@ -45,6 +45,8 @@ def _at(block: Array, region: Region) -> Array:
 def _empty(step: Step, shape: tuple[int, ...] | None) -> Array:
     assert shape is not None
     spec = step.transfer.source
+    if spec.nbytes < buffers.POOLED_BYTES and spec.device == "cpu":
+        return np.empty(shape, spec.dtype)
     return buffers.empty(shape, spec.dtype, spec.device)
 
 
@@ -100,6 +102,10 @@ def _all_reduce(step: Step, block: Array) -> Array:
     transport = transport_for(step)
     if transport.offers(step):
         transport.all_reduce(step, term, total)
+    elif step.swaps_terms and len(step.group) == 2:
+        transport.exchange(step, [(step.messages[0].peer, term, total)])
+        first, second = (term, total) if step.rank == step.group[0] else (total, term)
+        REDUCERS[step.reduction or "sum"](first, second, out=total)
     elif step.swaps_terms:
         _reduce_into(transport, step, total, term, [(message.peer, term) for message in step.messages])
     else:

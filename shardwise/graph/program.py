@@ -44,6 +44,8 @@ class Value:
     def __array__(self, *_: Any, **__: Any) -> Any:
         raise UsageError(NO_DATA)
 
+    __getitem__ = __array__
+
 
 @dataclass(eq=False)
 class Node:

@@ -200,11 +200,11 @@ class DistTensor:
         return HANDLERS["numpy"](self, everywhere)
 
     def item(self) -> Any:
-        if self.size != 1:
+        if self._spec.size != 1:
             raise ShapeError(
                 f"only a tensor of one element is a Python scalar, but the shape is {self.shape}"
             )
-        return self.numpy().item()
+        return HANDLERS["numpy"](self, False).item()
 
     def tolist(self) -> Any:
         return self.numpy().tolist()

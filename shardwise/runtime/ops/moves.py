@@ -10,7 +10,8 @@ import numpy as np
 
 from shardwise.comm import buffers
 from shardwise.comm.devices import Array, module_for, to_device
-from shardwise.comm.plan import Transfer
+from shardwise.comm.execute import run_steps
+from shardwise.comm.plan import Step, Transfer, plan_transfer
 from shardwise.comm.world import init_mesh, rank
 from shardwise.errors import DTypeError, UsageError
 from shardwise.layout import DistAttr, PlacementsLike, ProcessMesh, Shape, TensorSpec, as_attr
@@ -79,7 +80,7 @@ def reduced(x: DistTensor, cause: str) -> DistTensor:
 @implements("numpy")
 def _whole_value(x: DistTensor, everywhere: bool) -> np.ndarray:
     require_values("reading a tensor (numpy(), item(), float(), `if`)")
-    blocks = [moved(x.detach(), _whole_layout(x._spec, bool(everywhere)), "numpy")._block]
+    blocks: list[Any] = [run_steps(_steps_to_whole(x._spec, bool(everywhere)), x._block, "numpy")]
     if x._spec.device != "cpu":
         return to_device(blocks[0], "cpu")
     if blocks[0].nbytes < OVERWRITTEN_FROM_BYTES or not buffers.is_exclusive(blocks, 0):
@@ -88,14 +89,15 @@ def _whole_value(x: DistTensor, everywhere: bool) -> np.ndarray:
 
 
 @lru_cache(maxsize=1024)
-def _whole_layout(spec: TensorSpec, everywhere: bool) -> DistAttr:
+def _steps_to_whole(spec: TensorSpec, everywhere: bool) -> tuple[Step, ...]:
     mesh = init_mesh() if everywhere and spec.mesh.size() != init_mesh().size() else spec.mesh
     if rank() not in mesh:
         raise UsageError(
             f"rank {rank()} is outside {mesh} and holds none of this tensor; "
             "call x.numpy(everywhere=True) on all ranks"
         )
-    return DistAttr.replicated(mesh, spec.ndim)
+    whole = DistAttr.replicated(mesh, spec.ndim)
+    return () if whole is spec.attr else plan_transfer(Transfer(spec.with_attr(spec.attr), whole), rank())
 
 
 class _ToDevice(Function):

@@ -1,12 +1,13 @@
 """Operators on large tensors, which spare an expression its temporaries. No value or transfer changes.
 
-As in NumPy, the `+` in `x * y + z` writes over the product. And `y + a * x`, for a number a, is one pass.
+As in NumPy, the `+` in `x * y + z` writes over the product. And a sum computes a deferred term, such as
+`a * x` for a number a, in the pass that adds it.
 """
 
 from __future__ import annotations
 
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -57,7 +58,7 @@ def operate(ufunc: np.ufunc, left: Any, right: Any, unnamed: tuple[bool, bool], 
     if ufunc not in _OVERWRITING or mode.tracer is not None:
         return marked(HANDLERS[ufunc](left, right), frame)
     if ufunc is np.multiply and (reader := next_operator(frame)):
-        product = _scaled(left, right) if _is_number(left) else _scaled(right, left)
+        product = _scaled(right, left) if getattr(left, "ndim", 0) else _scaled(left, right)
         if product is not None:
             product._reader = reader
             return product
@@ -70,10 +71,11 @@ def operate(ufunc: np.ufunc, left: Any, right: Any, unnamed: tuple[bool, bool], 
             if unnamed[index] and operand._reader == here:
                 spent.append(index)
             operand._reader = None
-    if term := _term(left, right, ufunc):
-        result = term.adder.consuming(spent, left, term.x, term.factor, **term.attrs)
-    elif ufunc is np.add and (term := _term(right, left, ufunc)):
-        result = term.adder.consuming([1 - i for i in spent], right, term.x, term.factor, **term.attrs)
+    swapped = ufunc is np.add and type(right) is not Deferred
+    if term := _term(operands[swapped], operands[not swapped], ufunc):
+        adder, x, factor, attrs = term
+        donated = [1 - index for index in spent] if swapped else spent
+        result = adder.consuming(donated, operands[swapped], x, factor, **attrs)
     else:
         result = ufunc_op(ufunc).consuming(spent, left, right) if spent else HANDLERS[ufunc](left, right)
     for index in spent:
@@ -100,10 +102,6 @@ def operate_in_place(ufunc: np.ufunc, target: DistTensor, other: Any) -> DistTen
     return write(target, result, ufunc.__name__)
 
 
-def _is_number(operand: Any) -> bool:
-    return not isinstance(operand, DistTensor) or not operand._spec.shape
-
-
 def _scaled(factor: Any, x: Any) -> DistTensor | None:
     if type(x) is not DistTensor or not is_deferrable(spec := x._spec) or not is_unrecorded(x):
         return None
@@ -122,18 +120,11 @@ def _multiplied(x: DistTensor, factor: Any) -> DistTensor:
     return ufunc_op(np.multiply).consuming((0,), x, factor)
 
 
-class _Term(NamedTuple):
-    adder: Function
-    x: DistTensor
-    factor: Any
-    attrs: dict[str, Any]
-
-
-def _term(y: Any, term: Any, ufunc: np.ufunc) -> _Term | None:
-    """What to add to y, if that is all that `ufunc(y, term)` does."""
+def _term(y: Any, term: Any, ufunc: np.ufunc) -> tuple[Function, DistTensor, Any, dict[str, Any]] | None:
+    """The op and its other arguments that add to y, if that is all that `ufunc(y, term)` does."""
     if type(term) is not Deferred or ufunc not in _SUMS or not isinstance(y, DistTensor) or y is term:
         return None
     if y._spec is not term._spec or term._slot is not None or not is_unrecorded(y):
         return None
     _, adder, x, factor, attrs = STORED_BLOCK.__get__(term)
-    return _Term(adder, x, factor if ufunc is np.add else -factor, attrs)
+    return adder, x, factor if ufunc is np.add else -factor, attrs

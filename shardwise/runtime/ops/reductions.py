@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardwise.comm.devices import Array, array_module
-from shardwise.comm.dtypes import as_dtype, identity, is_inexact, working_dtype
+from shardwise.comm.dtypes import HALF_FLOATS, as_dtype, identity, is_inexact, working_dtype
 from shardwise.errors import ArgumentError, ShapeError
 from shardwise.layout import DistAttr, Shape, TensorSpec, normalize_axes
 from shardwise.rules import Signature
@@ -99,9 +99,10 @@ def _prod(x: Array, *, axis: Any = None, keepdims: bool = False, dtype: Any = No
 
 
 def _accumulated(op: Function, a: DistTensor, axis: Any, dtype: Any, keepdims: bool) -> DistTensor:
-    result = a.dtype if dtype is None else as_dtype(dtype)
-    axis = normalize_axes(axis, a.ndim)
-    if working_dtype(result) != result:
+    spec = a._spec
+    result = spec.dtype if dtype is None else as_dtype(dtype)
+    axis = normalize_axes(axis, len(spec.shape))
+    if result in HALF_FLOATS:
         wide = op(astype(a, result), axis=axis, keepdims=keepdims, dtype=working_dtype(result))
         return astype(wide, result)
     return op(a, axis=axis, keepdims=keepdims, dtype=None if dtype is None else result)
