@@ -1,7 +1,7 @@
 """shardwise, eager with default settings and under `sw.compile`."""
 
 import dataclasses
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -121,12 +121,16 @@ def generate() -> Trial:
     return Trial(lambda: list(language.generate(model, prompt, works.NEW_TOKENS)), list)
 
 
+@cache
+def large_operands() -> list[np.ndarray]:
+    return [works.normal(2048, 2048, seed=seed) for seed in range(2)]
+
+
 def large_arrays(place) -> Contender:
-    """For one rank against plain NumPy."""
+    """For one rank against plain NumPy. Both read the same memory, since where it lies changes the time."""
 
     def trial(function) -> Trial:
-        x, y = (place(works.normal(2048, 2048, seed=seed)) for seed in range(2))
-        return Trial(partial(function, x, y), np.asarray)
+        return Trial(partial(function, *map(place, large_operands())), np.asarray)
 
     return {
         "large elementwise": partial(trial, lambda x, y: np.exp(x * y) + 2 * x),
@@ -155,6 +159,6 @@ COMPILED: Contender = {
 UNFUSED: Contender = {"accumulate": partial(accumulate, False)}
 ONE_RANK: Contender = {
     "block": partial(EAGER["block"], on=first_rank),
-    **large_arrays(partial(spread, on=first_rank)),
+    **large_arrays(lambda array: sw.from_local(array, first_rank, [Replicate()], shape=array.shape)),
 }
 NUMPY = large_arrays(np.asarray)

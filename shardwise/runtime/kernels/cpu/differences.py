@@ -9,7 +9,7 @@ import numpy as np
 
 from shardwise.comm.devices import Array
 from shardwise.runtime.kernels.cpu.jit import compiled, inlined
-from shardwise.runtime.kernels.cpu.lanes import WIDTH, load, read_ahead, store
+from shardwise.runtime.kernels.cpu.lanes import WIDTH, load_full, read_ahead, store_full
 
 
 @inlined
@@ -27,18 +27,18 @@ def _second(
     outs: Array, owns: Array, befores: Array, afters: Array, stride: int, start: int, ys: Array, sign: float
 ) -> None:
     """Each of `owns` begins at `start` of the joined row. With `ys`, the result is added to those."""
-    stop = start + max(owns.shape[1] - 2 * stride, 0)
+    inside = max(owns.shape[1] - 2 * stride, 0) // WIDTH * WIDTH
+    stop = start + inside
     for row in range(len(outs)):
         out, own, before, after = outs[row], owns[row], befores[row], afters[row]
-        inside, middles, highs = out[start:stop], own[stride:], own[2 * stride :]
-        for at in range(0, len(inside), WIDTH):
-            read_ahead(highs, at)
-            read_ahead(inside, at)
-            centre = load(middles, at, 0)
-            values = (load(highs, at, 0) - centre) - (centre - load(own, at, 0))
+        for at in range(0, inside, WIDTH):
+            read_ahead(own, at + 2 * stride)
+            read_ahead(out, at + start)
+            centre = load_full(owns, row, at + stride)
+            values = (load_full(owns, row, at + 2 * stride) - centre) - (centre - load_full(owns, row, at))
             if ys is not None:
-                values = load(ys[row], start + at, 0) + sign * values
-            store(inside, at, values)
+                values = load_full(ys, row, start + at) + sign * values
+            store_full(outs, row, start + at, values)
         for first, last in ((0, min(start, len(out))), (stop, len(out))):
             for at in range(first, last):
                 low = _element(before, own, after, at - start)

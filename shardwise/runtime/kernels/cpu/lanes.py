@@ -18,7 +18,6 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 
 WIDTH = 16
 _LINE_BYTES = 64
-_AHEAD_BYTES = 512
 
 # Untyped: Numba's own annotation would have callers pass the typing context, which it supplies itself.
 intrinsic: Any = extending.intrinsic
@@ -269,17 +268,17 @@ def _pointer_at(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     first = cgutils.get_item_pointer(
         context, builder, kind, context.make_array(kind)(context, builder, values[0]), indices
     )
-    return builder.bitcast(first, context.get_value_type(_SINGLES).as_pointer())
+    return builder.bitcast(first, context.get_value_type(_lanes_of(kind)).as_pointer())
 
 
 @intrinsic
 def load_full(_: Any, matrix: Any, row: Any, at: Any) -> Any:
-    """From a float32 matrix whose rows are dense and, by the caller's word, long enough."""
+    """From a float32 or float64 matrix whose rows are dense and, by the caller's word, long enough."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.load(_pointer_at(context, builder, signature, values), align=1)
 
-    return _SINGLES(matrix, row, at), lower
+    return _lanes_of(matrix)(matrix, row, at), lower
 
 
 @intrinsic
@@ -288,7 +287,7 @@ def store_full(_: Any, matrix: Any, row: Any, at: Any, value: Any) -> Any:
         builder.store(values[3], _pointer_at(context, builder, signature, values), align=1)
         return context.get_dummy_value()
 
-    return types.none(matrix, row, at, _SINGLES), lower
+    return types.none(matrix, row, at, _lanes_of(matrix)), lower
 
 
 def _prefetcher(ahead_bytes: int, locality: int = 3) -> Any:
@@ -314,8 +313,8 @@ def _prefetcher(ahead_bytes: int, locality: int = 3) -> Any:
 prefetch = _prefetcher(0)
 """Start bringing the WIDTH elements from `at` on into the cache. Past the array's end, that is harmless."""
 
-read_ahead = _prefetcher(_AHEAD_BYTES)
+read_ahead = _prefetcher(1024)
 """Ask for what a loop at `at` will soon load. The hardware's own guess stops at each page's end."""
 
-read_ahead_once = _prefetcher(_AHEAD_BYTES, locality=0)
+read_ahead_once = _prefetcher(512, locality=0)
 """The same for data that passes once, so that it does not push all else out of the caches."""

@@ -9,20 +9,22 @@ import numpy as np
 from shardwise.comm import buffers
 from shardwise.comm.devices import Array
 from shardwise.runtime.kernels.cpu.jit import compiled
-from shardwise.runtime.kernels.cpu.lanes import WIDTH, load, read_ahead, store
+from shardwise.runtime.kernels.cpu.lanes import WIDTH, load, prefetch, store
 from shardwise.runtime.kernels.cpu.operands import are_single, flat
 
 # Each count of terms is compiled by itself, and prefetchers follow only so many streams.
 _MOST_TERMS = 16
+# With so many streams, what is fetched further ahead is pushed out again before its turn.
+_AHEAD = 6 * WIDTH
 
 
 @compiled
 def _sum(out: Array, terms: tuple[Array, ...]) -> None:
     for at in range(0, len(out), WIDTH):
         total = load(terms[0], at, 0)
-        read_ahead(out, at)
+        prefetch(out, at + _AHEAD)
         for term in terms:
-            read_ahead(term, at)
+            prefetch(term, at + _AHEAD)
         for index in range(1, len(terms)):
             total += load(terms[index], at, 0)
         store(out, at, total)
