@@ -86,8 +86,9 @@ def empty(shape: tuple[int, ...], dtype: Any, device: str = "cpu") -> Array:
 
 def empty_like(array: Array, shape: tuple[int, ...] | None = None, dtype: Any = None) -> Array:
     """A C-ordered array on the same device."""
-    device = "cpu" if type(array) is np.ndarray else device_of(array)
-    return empty(array.shape if shape is None else shape, array.dtype if dtype is None else dtype, device)
+    return empty(
+        array.shape if shape is None else shape, array.dtype if dtype is None else dtype, device_of(array)
+    )
 
 
 def copy(array: Array, dtype: Any = None) -> Array:

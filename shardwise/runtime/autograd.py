@@ -156,9 +156,6 @@ def _fitted(gradient: DistTensor, slot: Slot) -> DistTensor:
 
 def _settled(terms: list[DistTensor], slot: Slot) -> DistTensor:
     """The sum of the terms, in the layout and dtype that the tensor's gradient has. `terms` is used up."""
-    spec = slot.spec
-    if len(terms) == 1 and terms[0]._spec is spec and not spec.attr.partial and spec.dtype == slot.grad_dtype:
-        return terms.pop()
     target = _gradient_layout(terms, slot)
     if len(terms) == 1 and terms[0]._spec.attr is target and terms[0].dtype == slot.grad_dtype:
         return terms.pop()

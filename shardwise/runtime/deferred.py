@@ -37,7 +37,7 @@ def defer(
     compute: Callable[..., DistTensor], adder: Function, x: DistTensor, factor: Any, attrs: dict[str, Any]
 ) -> DistTensor:
     """`compute(x, factor, **attrs)`, which has the spec of x. `adder(y, x, factor, **attrs)` adds it to y."""
-    term = DistTensor((compute, adder, DistTensor(x._block, x._spec), factor, attrs), x._spec)
+    term = DistTensor((compute, adder, x.detach(), factor, attrs), x._spec)
     term.__class__ = Deferred
     return term
 

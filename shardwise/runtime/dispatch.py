@@ -84,23 +84,17 @@ class Function(Op):
 
         Their memory is reused if nothing else can see it.
         """
-        key: list[Any] = [self, layout]
         blocks, tracked = [], False
         for operand in operands:
             if isinstance(operand, DistTensor):
-                key.append(operand._spec)
                 blocks.append(operand._block)
-                if operand._slot is not None:
-                    tracked = mode.records_grad
+                tracked = tracked or (mode.records_grad and operand._slot is not None)
             elif type(operand) in SCALAR_TYPES:
-                key.append(type(operand))
                 blocks.append(operand)
             else:
                 blocks.clear()
                 return self.consuming(spent, *lift(operands, self.name), layout=layout, **attrs)
-        call = _calls.get((*key, *attrs.items(), *map(type, attrs.values()))) or self.look_up(
-            operands, layout, attrs
-        )
+        call = self.look_up(operands, layout, attrs)
         if tracked and (self.saves is None or any(index in self.saves for index in spent)):
             spent = ()
         return self._run(call, operands, blocks, layout, attrs, tracked, spent)

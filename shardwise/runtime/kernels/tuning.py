@@ -12,8 +12,6 @@ import importlib.util
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-import numpy as np
-
 from shardwise.comm.devices import device_of
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -37,7 +35,7 @@ def tunable(plain: Any = None, /, *, work: Callable[..., int] | None = None) -> 
 
     @functools.wraps(plain)
     def kernel(first: Any, /, *blocks: Any, **attrs: Any) -> Any:
-        device = "cpu" if type(first) is np.ndarray else device_of(first)
+        device = device_of(first)
         if (
             device != "cpu"
             or (work(first, *blocks) if work else getattr(first, "size", 0)) >= TUNED_FROM_ELEMENTS

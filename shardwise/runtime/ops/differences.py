@@ -20,7 +20,7 @@ from shardwise.runtime.dispatch import Function, as_tensor, define_op
 from shardwise.runtime.expressions import next_operator
 from shardwise.runtime.kernels.differences import add_difference, difference
 from shardwise.runtime.op import like_first
-from shardwise.runtime.ops.joining import concatenate, resized
+from shardwise.runtime.ops.joining import all_but, concatenate, resized
 from shardwise.runtime.ops.shapes import broadcast_to
 from shardwise.runtime.ops.windows import fetching
 from shardwise.runtime.registry import implements
@@ -72,7 +72,7 @@ def _diff(own: Array, before: Array, after: Array, *, n: int, axis: int, zeros: 
 
 
 def _sum_signature(y: Shape, x: Shape, _: Shape, *, axis: int, zeros: Zeros) -> Signature:
-    axes = tuple(None if other == axis else other for other in range(len(x)))
+    axes = all_but(axis, len(x))
     return Signature((axes, axes, ()), (axes,), (y,))
 
 

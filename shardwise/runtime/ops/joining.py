@@ -33,7 +33,7 @@ def _is_split(x: DistTensor, axis: int) -> bool:
     return bool(x.dist_attr.dims_mapping[axis])
 
 
-def _but(axis: int, ndim: int) -> tuple[int | None, ...]:
+def all_but(axis: int, ndim: int) -> tuple[int | None, ...]:
     return tuple(None if other == axis else other for other in range(ndim))
 
 
@@ -48,7 +48,7 @@ def _joined_shape(shapes: Sequence[Shape], axis: int) -> Shape:
 
 def _concatenate_signature(*shapes: Shape, axis: int = 0) -> Signature:
     axis = normalize_axis(axis, len(shapes[0]))
-    axes = _but(axis, len(shapes[0]))
+    axes = all_but(axis, len(shapes[0]))
     return moving([axes] * len(shapes), [axes], [_joined_shape(shapes, axis)])
 
 
@@ -141,7 +141,7 @@ def _sections(length: int, indices_or_sections: Any, equal: bool = True) -> list
 def _split_signature(x: Shape, *, indices_or_sections: Any, axis: int = 0) -> Signature:
     axis = normalize_axis(axis, len(x))
     shapes = [resized(x, axis, len(section)) for section in _sections(x[axis], indices_or_sections)]
-    return moving([_but(axis, len(x))], [_but(axis, len(x))] * len(shapes), shapes)
+    return moving([all_but(axis, len(x))], [all_but(axis, len(x))] * len(shapes), shapes)
 
 
 def _split_gradient(g: Any, outs: Any, _: Any, indices_or_sections: Any, axis: int) -> tuple[DistTensor]:

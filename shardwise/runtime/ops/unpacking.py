@@ -45,7 +45,7 @@ def _stack_signature(*shapes: Shape, axis: int) -> Signature:
     return moving([tuple(range(len(rest)))] * len(shapes), [_with_whole_axis(len(rest), axis)], [shape])
 
 
-@define_op("stack", _stack_signature, gradient=lambda g, *_, axis: _unstack(g, axis=axis), saves=())
+@define_op("stack", _stack_signature)
 def _stack(*blocks: Array, axis: int, site: Site) -> Array:
     result, before = buffers.empty_like(blocks[0], site.shape, site.outputs[0].dtype), (slice(None),) * axis
     for index, block in enumerate(blocks):

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 from shardwise.comm.devices import Array
 from shardwise.runtime.kernels.cpu.jit import compiled, inlined
 from shardwise.runtime.kernels.cpu.lanes import WIDTH, load_full, read_ahead, store_full
+from shardwise.runtime.kernels.cpu.operands import matrix
 
 
 @inlined
@@ -55,8 +54,8 @@ def difference(
 ) -> Any:
     if n != 2 or own.dtype.char not in "fd":
         return NotImplemented
-    rows, stride = math.prod(own.shape[:axis]), math.prod(own.shape[axis + 1 :])
-    blocks = [np.ascontiguousarray(block).reshape(rows, -1) for block in (out, own, before, after)]
+    stride = math.prod(own.shape[axis + 1 :])
+    blocks = [matrix(block, axis) for block in (out, own, before, after)]
     _second(*blocks, stride, (zeros[0] + before.shape[axis]) * stride, None, 1.0)
     return out
 
@@ -66,7 +65,6 @@ def add_difference(
 ) -> Any:
     if sum(zeros) != 2 or x.dtype.char not in "fd" or out is None or out is x:
         return NotImplemented
-    rows, stride = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
-    outs, xs, ys = (np.ascontiguousarray(block).reshape(rows, -1) for block in (out, x, y))
-    _second(outs, xs, xs[:, :0], xs[:, :0], stride, zeros[0] * stride, ys, sign)
+    xs, stride = matrix(x, axis), math.prod(x.shape[axis + 1 :])
+    _second(matrix(out, axis), xs, xs[:, :0], xs[:, :0], stride, zeros[0] * stride, matrix(y, axis), sign)
     return out

@@ -11,7 +11,7 @@ import numpy as np
 
 from shardwise.comm import buffers
 from shardwise.comm.devices import Array
-from shardwise.runtime.kernels.cpu.jit import called
+from shardwise.runtime.kernels.cpu.jit import called, inlined
 from shardwise.runtime.kernels.cpu.lanes import WIDTH, load_full, prefetch, singles, store_full
 
 ROWS = 6
@@ -44,34 +44,42 @@ def _places(shapes: tuple[tuple[int, int], ...]) -> tuple[list[tuple[tuple[int, 
     return places, nbytes
 
 
+@inlined
+def multiply_tile(
+    out: Array, i: int, j: int, x: Array, y: Array, column: int, depth: int, adds: bool
+) -> None:
+    """The tile of `out` at (i, j) gets, or `adds`, the first ROWS rows of x times y from `column` on."""
+    x0, x1, x2, x3, x4, x5 = x[0], x[1], x[2], x[3], x[4], x[5]
+    s0 = s1 = s2 = s3 = s4 = s5 = singles(0)
+    for k in range(depth):
+        factor = load_full(y, k, column)
+        s0 += x0[k] * factor
+        s1 += x1[k] * factor
+        s2 += x2[k] * factor
+        s3 += x3[k] * factor
+        s4 += x4[k] * factor
+        s5 += x5[k] * factor
+    if adds:
+        s0 += load_full(out, i, j)
+        s1 += load_full(out, i + 1, j)
+        s2 += load_full(out, i + 2, j)
+        s3 += load_full(out, i + 3, j)
+        s4 += load_full(out, i + 4, j)
+        s5 += load_full(out, i + 5, j)
+    store_full(out, i, j, s0)
+    store_full(out, i + 1, j, s1)
+    store_full(out, i + 2, j, s2)
+    store_full(out, i + 3, j, s3)
+    store_full(out, i + 4, j, s4)
+    store_full(out, i + 5, j, s5)
+
+
 @called
 def multiply(out: Array, x: Array, y: Array, rows: int, columns: int, depth: int, adds: bool) -> None:
     """out[:rows, :columns] = x[:rows, :depth] @ y[:depth, :columns], or += that. Padding is written too."""
     for j in range(0, columns, WIDTH):
         for i in range(0, rows, ROWS):
-            x0, x1, x2, x3, x4, x5 = x[i], x[i + 1], x[i + 2], x[i + 3], x[i + 4], x[i + 5]
-            s0 = s1 = s2 = s3 = s4 = s5 = singles(0)
-            for k in range(depth):
-                factor = load_full(y, k, j)
-                s0 += x0[k] * factor
-                s1 += x1[k] * factor
-                s2 += x2[k] * factor
-                s3 += x3[k] * factor
-                s4 += x4[k] * factor
-                s5 += x5[k] * factor
-            if adds:
-                s0 += load_full(out, i, j)
-                s1 += load_full(out, i + 1, j)
-                s2 += load_full(out, i + 2, j)
-                s3 += load_full(out, i + 3, j)
-                s4 += load_full(out, i + 4, j)
-                s5 += load_full(out, i + 5, j)
-            store_full(out, i, j, s0)
-            store_full(out, i + 1, j, s1)
-            store_full(out, i + 2, j, s2)
-            store_full(out, i + 3, j, s3)
-            store_full(out, i + 4, j, s4)
-            store_full(out, i + 5, j, s5)
+            multiply_tile(out, i, j, x[i:], y, j, depth, adds)
 
 
 @called
