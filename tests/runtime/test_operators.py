@@ -217,3 +217,21 @@ def test_a_compiled_function_folds_scalings_too(mesh, dtype):
             assert found.dtype == expected.dtype
             np.testing.assert_array_equal(found.numpy(), expected)
     assert step.program.op_counts["add_scaled"] == 3
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("mapping", [[0, -1], [-1, 0], "partial"])
+def test_large_expressions_on_empty_and_uneven_shards_and_partials(mesh, mapping):
+    def expressions(x, y):
+        total = y + 0
+        for _ in range(2):
+            total += 0.5 * x
+            total -= np.diff(x, 2, prepend=0, append=0)
+        first, second = x
+        return total, y - 3 * x, x * y + x, first * second
+
+    layout = sw.DistAttr(mesh, [-1, -1], [0]) if mapping == "partial" else sw.DistAttr(mesh, mapping)
+    arrays = sample((2, 70001)), sample((2, 70001), seed=1)
+    found = expressions(*(distribute(array, layout) for array in arrays))
+    for tensor, expected in zip(found, expressions(*arrays), strict=True):
+        assert_same(tensor, expected)
