@@ -11,7 +11,7 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.core.registry import cpu_target
+from numba.core.registry import CPUDispatcher, cpu_target
 from numba.extending import register_jitable
 
 from shardwise.comm.dtypes import bfloat16
@@ -33,49 +33,42 @@ called = register_jitable(**_INNER)
 _SHARED_FILES = "jit.py", "lanes.py", "special.py", "tiles.py"
 
 
+class _Loop(CPUDispatcher):
+    """Numba picks the version for a call, in C. This only says where a new one comes from."""
+
+    def __init__(self, loop: FunctionType, strided: int, fuses: bool) -> None:
+        super().__init__(loop, targetoptions={"nopython": True})
+        self.strided, self.fuses = strided, fuses
+
+    def typeof_pyval(self, value: Any) -> Any:
+        """Numba asks once for each kind of argument that it knows, and on every call for bfloat16."""
+        if type(value) is tuple:
+            return numba.types.BaseTuple.from_types([self.typeof_pyval(part) for part in value])
+        if type(value) is np.ndarray and value.dtype == bfloat16:
+            flags = value.flags
+            return _bits_type(value.ndim, flags.c_contiguous, flags.f_contiguous, flags.writeable)
+        return super().typeof_pyval(value)
+
+    def compile(self, given: tuple[Any, ...]) -> Any:
+        types = (*(kind.copy(layout="A") for kind in given[: self.strided]), *given[self.strided :])
+        version = _compile(self.py_func, types, self.fuses).overloads[types]
+        self.add_overload(version._replace(signature=version.signature.replace(args=given)))
+        return version.entry_point
+
+
 def compiled(loop: Any, *, strided: int = 0, fuses: bool = True) -> Callable[..., Any]:
     """Compile `loop` for each kind of arguments that it meets. A bfloat16 array reaches it as uint16.
 
     The first `strided` arguments are arrays for which one version serves all strides. Unless it `fuses`,
     a product is rounded before it is added.
     """
-    versions: dict[tuple[Any, ...], Callable[..., Any]] = {}
-
-    @functools.wraps(loop)
-    def run(*arguments: Any) -> Any:
-        kinds = _kinds(arguments)
-        if (version := versions.get(kinds)) is None:
-            version = versions[kinds] = _version_for(loop, arguments, strided, fuses)
-        return version(*arguments)
-
-    return run
+    return _Loop(loop, strided, fuses)
 
 
-def _version_for(
-    loop: FunctionType, arguments: tuple[Any, ...], strided: int, fuses: bool
-) -> Callable[..., Any]:
-    plain = _bits(arguments)
-    types = [numba.typeof(argument) for argument in plain]
-    types[:strided] = [kind.copy(layout="A") for kind in types[:strided]]
-    # The machine code itself: Numba's dispatcher would only work the types out again.
-    entry = _compile(loop, tuple(types), fuses).get_overload(tuple(types))
-    return entry if _kinds(plain) == _kinds(arguments) else lambda *given: entry(*_bits(given))
-
-
-def _bits(argument: Any) -> Any:
-    if type(argument) is np.ndarray:
-        return argument.view(np.uint16) if argument.dtype == bfloat16 else argument
-    return tuple(map(_bits, argument)) if type(argument) is tuple else argument
-
-
-def _kinds(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    kinds: list[Any] = []
-    for argument in arguments:
-        if (kind := type(argument)) is np.ndarray:
-            kinds.append((argument.dtype, argument.ndim, argument.flags.num))
-        else:
-            kinds.append(_kinds(argument) if kind is tuple else kind)
-    return tuple(kinds)
+@functools.cache
+def _bits_type(ndim: int, is_c: bool, is_fortran: bool, is_writeable: bool) -> Any:
+    layout = "C" if is_c else "F" if is_fortran else "A"
+    return numba.types.Array(numba.uint16, ndim, layout, readonly=not is_writeable)
 
 
 @functools.cache

@@ -264,7 +264,7 @@ def store(_: Any, array: Any, at: Any, value: Any) -> Any:
 
 def _pointer_at(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     kind = signature.args[0]
-    indices = [context.cast(builder, values[n], signature.args[n], types.intp) for n in (1, 2)]
+    indices = [context.cast(builder, values[n], signature.args[n], types.intp) for n in (1, 2)[-kind.ndim :]]
     first = cgutils.get_item_pointer(
         context, builder, kind, context.make_array(kind)(context, builder, values[0]), indices
     )
@@ -273,7 +273,10 @@ def _pointer_at(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 
 @intrinsic
 def load_full(_: Any, matrix: Any, row: Any, at: Any) -> Any:
-    """From a float32 or float64 matrix whose rows are dense and, by the caller's word, long enough."""
+    """From a float32 or float64 matrix whose rows are dense and, by the caller's word, long enough.
+
+    A 1-D array counts as row 0. In a loop with little arithmetic, the checks of `load` would show.
+    """
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.load(_pointer_at(context, builder, signature, values), align=1)

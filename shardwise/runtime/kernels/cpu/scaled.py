@@ -9,22 +9,26 @@ import numpy as np
 
 from shardwise.comm.devices import Array
 from shardwise.runtime.kernels.cpu.jit import compiled
-from shardwise.runtime.kernels.cpu.lanes import WIDTH, load, read_ahead, store, sum_of
+from shardwise.runtime.kernels.cpu.lanes import WIDTH, load_full, read_ahead, store_full, sum_of
 
 
 @partial(compiled, fuses=False)
-def _add_while_finite(out: Array, y: Array, x: Array, factor: float, half: int) -> int:
-    """Returns how many elements of each half it wrote. Memory serves two streams faster than one."""
+def _add_while_finite(out: Array, y: Array, x: Array, factor: float) -> int:
+    """Works through both halves at once, since memory serves two streams faster than one.
+
+    Returns how many elements of each half it wrote.
+    """
+    half = len(out) // (2 * WIDTH) * WIDTH
     for at in range(0, half, WIDTH):
         for place in (at, half + at):
             read_ahead(x, place)
             read_ahead(y, place)
-        first = load(y, at, 0) + load(x, at, 0) * factor
-        second = load(y, half + at, 0) + load(x, half + at, 0) * factor
-        if sum_of(first * 0 + second * 0) != 0:
+        first = load_full(y, 0, at) + load_full(x, 0, at) * factor
+        second = load_full(y, 0, half + at) + load_full(x, 0, half + at) * factor
+        if sum_of(first + second) * 0 != 0:
             return at
-        store(out, at, first)
-        store(out, half + at, second)
+        store_full(out, 0, at, first)
+        store_full(out, 0, half + at, second)
     return half
 
 
@@ -32,10 +36,10 @@ def add_scaled(y: Array, x: Array, factor: Any, *, out: Array = None) -> Any:
     if out is None or not (x.flags.c_contiguous and y.flags.c_contiguous) or np.geterr()["under"] != "ignore":
         return NotImplemented
     totals, ys, xs = out.ravel(), y.ravel(), x.ravel()
-    half = len(totals) // (2 * WIDTH) * WIDTH
-    done = _add_while_finite(totals, ys, xs, y.dtype.type(factor), half)
-    # NumPy takes the rest, and so warns or raises for an overflow as `np.errstate` tells it to.
-    for start, stop in ((done, half), (half + done, len(totals))):
-        if start < stop:
-            np.add(ys[start:stop], xs[start:stop] * factor, out=totals[start:stop])
+    done = _add_while_finite(totals, ys, xs, y.dtype.type(factor))
+    if 2 * done < len(totals):
+        # NumPy takes the rest, and so warns or raises for an overflow as `np.errstate` tells it to.
+        half = len(totals) // (2 * WIDTH) * WIDTH
+        for rest in (slice(done, half), slice(half + done, None)):
+            np.add(ys[rest], xs[rest] * factor, out=totals[rest])
     return out
