@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import re
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -48,9 +47,6 @@ faults.guard_start()
 
 
 def load_mpi() -> Any:
-    if "mpi4py.MPI" not in sys.modules:
-        # On every rank, this part of Open MPI prints an error as it declines to serve a shared window.
-        os.environ.setdefault("OMPI_MCA_osc", "^ucx")
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
