@@ -6,6 +6,7 @@ Anything else that reads it computes it first. It moves no data, so a rank may d
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from shardwise.layout import TensorSpec
@@ -20,12 +21,16 @@ class Deferred(DistTensor):
 
     __slots__ = ()
 
-    @property
-    def _block(self) -> Any:
+    def compute(self) -> Any:
+        """Become a plain tensor, and return its block."""
         compute, _, x, factor, attrs = STORED_BLOCK.__get__(self)
         with switched(tracer=None):
             self._block = block = compute(x, factor, **attrs)._block
         return block
+
+    @property
+    def _block(self) -> Any:
+        return self.compute()
 
     @_block.setter
     def _block(self, block: Any) -> None:
@@ -42,6 +47,7 @@ def defer(
     return term
 
 
+@lru_cache(maxsize=256)
 def is_deferrable(spec: TensorSpec) -> bool:
     return (
         spec.nbytes >= LARGE_BYTES

@@ -99,7 +99,7 @@ class Function(Op):
             spent = ()
         return self._run(call, operands, blocks, layout, attrs, tracked, spent)
 
-    def updates(self, target: DistTensor, *others: Any, **attrs: Any) -> bool:
+    def updates(self, target: DistTensor, *others: Any) -> bool:
         """Try the shortcut for an elementwise `target = op(target, *others)` that is nothing but its kernel.
 
         It only takes calls that have run before, with the target's layout, and moved nothing.
@@ -117,17 +117,14 @@ class Function(Op):
                 blocks.append(other._block)
             else:
                 return False
-        if attrs:
-            key += attrs.items()
-            key += map(type, attrs.values())
         call = _calls.get(tuple(key))
         if call is None or call.direct is None or call.output is not spec or spec.attr.partial:
             return False
         try:
             if spec.nbytes >= OVERWRITTEN_FROM_BYTES and buffers.is_exclusive(blocks, 0, 1):
-                call.direct(*blocks, out=blocks[0], **attrs)
+                call.direct(*blocks, out=blocks[0])
             else:
-                target._block = call.direct(*blocks, **attrs)
+                target._block = call.direct(*blocks)
         except (OverflowError, ValueError) as error:
             raise_as_own(error, self.name)
         return True

@@ -100,6 +100,7 @@ def test_a_scaled_term_is_added_in_one_op(mesh, factor):
 def test_a_product_that_no_sum_follows_is_computed_at_once(mesh):
     (x,) = spread(mesh, A)
     assert ops_of(lambda: 2 * x) == ops_of(lambda: [2 * x, 1 + 1]) == ["multiply"]
+    assert ops_of(lambda: np.diff(x, 2, prepend=0, append=0)) == ["diff"]
 
 
 def test_a_scaled_term_keeps_the_value_it_had(mesh):

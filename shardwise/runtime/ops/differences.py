@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import operator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from shardwise.comm import buffers
 from shardwise.comm.devices import Array
-from shardwise.comm.log import user_frame
 from shardwise.comm.plan import Transfer
 from shardwise.errors import ArgumentError, ShapeError
 from shardwise.layout import Shape, normalize_axis, parts
@@ -17,7 +17,6 @@ from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.deferred import defer, is_deferrable, is_unrecorded
 from shardwise.runtime.dispatch import Function, as_tensor, define_op
-from shardwise.runtime.expressions import next_operator
 from shardwise.runtime.kernels.differences import add_difference, difference
 from shardwise.runtime.op import like_first
 from shardwise.runtime.ops.joining import all_but, concatenate, resized
@@ -65,10 +64,16 @@ def _diff(own: Array, before: Array, after: Array, *, n: int, axis: int, zeros: 
     result = buffers.empty_like(own, site.shape)
     if not result.size:
         return result
+    return difference(own, before, after, result, n=n, axis=axis, zeros=_own_zeros(site, n, axis, zeros))
+
+
+@lru_cache(maxsize=256)
+def _own_zeros(site: Site, n: int, axis: int, zeros: Zeros) -> Zeros:
+    """How many of the zeros this rank's part of the result is computed from."""
     needed = _needed(site.box[axis], n, zeros)
-    leading = min(max(-needed.start, 0), len(needed))
-    trailing = min(max(needed.stop - site.inputs[0].shape[axis], 0), len(needed))
-    return difference(own, before, after, result, n=n, axis=axis, zeros=(leading, trailing))
+    beyond = -needed.start, needed.stop - site.inputs[0].shape[axis]
+    leading, trailing = (min(max(count, 0), len(needed)) for count in beyond)
+    return leading, trailing
 
 
 def _sum_signature(y: Shape, x: Shape, _: Shape, *, axis: int, zeros: Zeros) -> Signature:
@@ -104,19 +109,19 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
         raise ArgumentError(f"diff: the order n cannot be negative, but is {n}")
     if n == 0:
         return a.copy()
-    if not (shape := a.shape):
+    spec = a._spec
+    if not spec.shape:
         raise ShapeError("diff needs a tensor with at least one axis")
-    axis = normalize_axis(axis, len(shape))
-    zeros = _count_zeros(prepend, a.dtype), _count_zeros(append, a.dtype)
+    axis = normalize_axis(axis, len(spec.shape))
+    zeros = _count_zeros(prepend, spec.dtype), _count_zeros(append, spec.dtype)
     if None in zeros:
-        flat = resized(shape, axis, 1)
+        flat = resized(spec.shape, axis, 1)
         given = [as_tensor(part, a) for part in (prepend, a, append) if part is not None]
         a, zeros = concatenate([x if x.ndim else broadcast_to(x, flat) for x in given], axis), (0, 0)
-    is_local = sum(zeros) == n and not a._spec.attr.dims_mapping[axis]
-    if is_local and is_deferrable(a._spec) and is_unrecorded(a) and next_operator(user_frame()):
+    elif sum(zeros) == n and not spec.attr.dims_mapping[axis] and is_deferrable(spec) and is_unrecorded(a):
         # As in a Laplacian, which sums the differences along all axes.
         return defer(_signed, _add_diff, a, 1.0, {"axis": axis, "zeros": zeros})
-    return _diff(a, a, a, n=min(n, a.shape[axis] + sum(zeros)) or 1, axis=axis, zeros=zeros)
+    return _diff(a, a, a, n=min(n, a._spec.shape[axis] + sum(zeros)) or 1, axis=axis, zeros=zeros)
 
 
 def _count_zeros(end: Any, dtype: np.dtype) -> Any:

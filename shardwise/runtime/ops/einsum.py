@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -130,12 +130,17 @@ def inner(a: Any, b: Any) -> DistTensor:
 @implements(np.vdot)
 def vdot(a: Any, b: Any) -> DistTensor:
     a, b = _tensors((a, b), "vdot")
-    if (shape := a.shape) != b.shape:
+    spec = a._spec
+    if spec.shape != b._spec.shape:
         if a.size != b.size:
-            raise ShapeError(f"vdot needs equally many elements, but the shapes are {shape} and {b.shape}")
-        b = b.reshape(shape)
-    letters = LETTERS[: len(shape)]
-    return _contract(a.conj() if a.dtype.kind == "c" else a, b, equation=f"{letters},{letters}->")
+            raise ShapeError(f"vdot needs equally many elements, but the shapes are {a.shape} and {b.shape}")
+        b = b.reshape(a.shape)
+    return _contract(a.conj() if spec.dtype.kind == "c" else a, b, equation=_over_all_axes(len(spec.shape)))
+
+
+@cache
+def _over_all_axes(ndim: int) -> str:
+    return f"{LETTERS[:ndim]},{LETTERS[:ndim]}->"
 
 
 @implements(np.vecdot, np.linalg.vecdot)

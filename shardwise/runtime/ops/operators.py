@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from shardwise.comm import buffers
+from shardwise.comm.timeline import recordings
 from shardwise.errors import UsageError
 from shardwise.layout import DistAttr, TensorSpec
 from shardwise.runtime.deferred import Deferred, defer, is_deferrable, is_unrecorded
@@ -88,6 +90,8 @@ def operate(ufunc: np.ufunc, left: Any, right: Any, unnamed: tuple[bool, bool], 
 def marked(result: Any, frame: FrameType) -> Any:
     if isinstance(result, DistTensor):
         result._reader = next_operator(frame)
+        if result._reader is None and type(result) is Deferred:
+            result.compute()
     return result
 
 
@@ -96,8 +100,12 @@ def operate_in_place(ufunc: np.ufunc, target: DistTensor, other: Any) -> DistTen
     if type(other) is not Deferred or not (term := _term(target, other, ufunc)):
         return update(ufunc, (target, other), target)
     adder, x, factor, attrs = term
-    if adder.updates(target, x, factor, **attrs):
+    blocks = [target._block]
+    if blocks[0] is not None and not recordings and buffers.is_exclusive(blocks, 0, other_owners=1):
+        # The term moves nothing and has the target's spec, so there is no call to work out.
+        adder.kernel(blocks[0], x._block, factor, out=blocks[0], **attrs)
         return target
+    del blocks
     result = adder.consuming((0,), target, x, factor, layout=target.dist_attr, **attrs)
     return write(target, result, ufunc.__name__)
 

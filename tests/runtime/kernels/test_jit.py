@@ -80,6 +80,21 @@ def test_a_loop_runs_where_no_cache_can_be_written(monkeypatch):
     assert x[0] == 1
 
 
+def test_each_kind_of_argument_gets_its_own_version():
+    @compiled
+    def last(out, arrays):
+        out[0] = arrays[0][-1]
+
+    out = np.zeros(1)
+    for _ in range(2):
+        for dtype in (np.float32, np.int32, np.uint16, sw.bfloat16):
+            dense = np.arange(1, 7).astype(dtype)
+            frozen = np.broadcast_to(dense[:4], 4)
+            for array in (dense, dense[::2], dense[::-1], frozen):
+                last(out, (array,))
+                assert out[0] == (array.view(np.uint16) if dtype == sw.bfloat16 else array)[-1]
+
+
 @pytest.mark.ranks(2)
 def test_a_block_gives_the_same_with_fused_and_plain_kernels(monkeypatch):
     mesh = sw.init_mesh()
