@@ -10,6 +10,7 @@ CONTENDERS = {
     "by hand": ("by_hand", "BY_HAND"),
     "floor": ("by_hand", "FLOOR"),
     "one rank": ("with_shardwise", "ONE_RANK"),
+    "one rank a core": ("with_shardwise", "ONE_RANK_A_CORE"),
     "one rank's floor": ("by_hand", "ONE_RANK_FLOOR"),
     "NumPy": ("with_shardwise", "NUMPY"),
 }

@@ -161,4 +161,6 @@ ONE_RANK: Contender = {
     "block": partial(EAGER["block"], on=first_rank),
     **large_arrays(lambda array: sw.from_local(array, first_rank, [Replicate()], shape=array.shape)),
 }
+# Each rank runs the whole block by itself, so that this too is timed on the slower of two busy cores.
+ONE_RANK_A_CORE: Contender = {"block": partial(EAGER["block"], on=sw.ProcessMesh([sw.rank()]))}
 NUMPY = large_arrays(np.asarray)
