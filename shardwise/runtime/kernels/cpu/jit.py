@@ -49,7 +49,7 @@ class _Loop(CPUDispatcher):
             return _bits_type(value.ndim, flags.c_contiguous, flags.f_contiguous, flags.writeable)
         return super().typeof_pyval(value)
 
-    def compile(self, given: tuple[Any, ...]) -> Any:
+    def compile(self, given: Any) -> Any:
         types = (*(kind.copy(layout="A") for kind in given[: self.strided]), *given[self.strided :])
         version = _compile(self.py_func, types, self.fuses).overloads[types]
         self.add_overload(version._replace(signature=version.signature.replace(args=given)))
@@ -67,7 +67,7 @@ def compiled(loop: Any, *, strided: int = 0, fuses: bool = True) -> Callable[...
 
 @functools.cache
 def _bits_type(ndim: int, is_c: bool, is_fortran: bool, is_writeable: bool) -> Any:
-    layout = "C" if is_c else "F" if is_fortran else "A"
+    layout: Any = "C" if is_c else "F" if is_fortran else "A"
     return numba.types.Array(numba.uint16, ndim, layout, readonly=not is_writeable)
 
 
