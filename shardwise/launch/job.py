@@ -52,7 +52,7 @@ def supervise(command: Sequence[str], environment: Mapping[str, str], timeout: f
     deadline = time.monotonic() + timeout
     with tempfile.NamedTemporaryFile(prefix="shardwise-job-") as notice:
         variables = {**environment, JOB_VARIABLE: notice.name}
-        process = subprocess.Popen(command, env=variables, preexec_fn=_die_with_parent)
+        process = subprocess.Popen(command, env=variables, preexec_fn=die_with_parent)
         aborted = b""
         while process.poll() is None and not received and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -87,7 +87,8 @@ def _caught_signals() -> list[int]:
     return received
 
 
-def _die_with_parent() -> None:
+def die_with_parent() -> None:
+    """For `preexec_fn`: a launcher that is killed cannot end its job itself."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 

@@ -18,6 +18,7 @@ import pytest
 
 from shardwise.comm.diagnosis import name_ranks
 from shardwise.errors import CommError
+from shardwise.launch.job import die_with_parent
 from shardwise.launch.mpiexec import find_mpiexec
 from shardwise.launch.pytest_ranks import ORDER_VARIABLE
 from shardwise.launch.pytest_reports import GRACE_SECONDS, Packed, merge, publish, raised, size_of, timeout_of
@@ -101,6 +102,7 @@ class Job:
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
+                preexec_fn=die_with_parent,
             )
             try:
                 self._greet(listener)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.launch.jobs import FAULTY_JOB, finish, run, start, with_mpiexec, with_shardwise
+from tests.launch.jobs import FAULTY_JOB, finish, is_running, run, start, with_mpiexec, with_shardwise
 
 either_launcher = pytest.mark.parametrize("launcher", [with_mpiexec, with_shardwise])
 
@@ -148,13 +148,6 @@ def test_a_signal_ends_the_job_and_leaves_nothing(launcher, victim, number):
     if launcher is with_shardwise:
         assert [pid for pid in pids if is_running(pid)] == []
         assert [name for name in files if os.path.exists(name)] == []
-
-
-def is_running(pid):
-    try:
-        return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
-    except OSError:
-        return False
 
 
 def test_the_wrong_mpiexec_is_named():

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from shardwise.launch.mpiexec import find_mpiexec
@@ -11,6 +12,13 @@ SHARDWISE = [sys.executable, "-m", "shardwise"]
 
 # Only a hang takes this long.
 PATIENCE_SECONDS = 180
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def start(words, cwd=None, **variables):
@@ -37,6 +45,13 @@ def finish(process):
 
 def run(words, cwd=None, **variables):
     return finish(start(words, cwd, **variables))
+
+
+def is_running(pid):
+    try:
+        return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return False
 
 
 def with_mpiexec(ranks, *arguments):

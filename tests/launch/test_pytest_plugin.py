@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.launch.jobs import run, with_mpiexec
+from tests.launch.jobs import eventually, finish, is_running, run, start, with_mpiexec
 
 PYTEST = [sys.executable, "-m", "pytest"]
 
@@ -100,6 +100,19 @@ def test_selection_stopping_and_coverage(tmp_path):
     _, output = run([*PYTEST, *options, chosen[0]])
     executed = json.loads((tmp_path / "coverage.json").read_text())["files"]["test_user.py"]["executed_lines"]
     assert any("covered_by_rank_1" in SUITE.splitlines()[number - 1] for number in executed)
+
+
+def test_busy_ranks_end_when_pytest_is_killed(tmp_path):
+    (tmp_path / "test_user.py").write_text(
+        "import os, time, pytest\n"
+        "@pytest.mark.ranks(2)\n"
+        "def test_it(): open(f'{os.getpid()}.pid', 'w').close(); time.sleep(240)\n"
+    )
+    process = start(PYTEST)
+    eventually(lambda: len(list(tmp_path.glob("*.pid"))) == 2)
+    process.kill()
+    finish(process)
+    eventually(lambda: not any(is_running(path.stem) for path in tmp_path.glob("*.pid")))
 
 
 def test_under_mpiexec_one_rank_reports():
