@@ -19,12 +19,13 @@ NumPy's value, shape and dtype; replicas equal bit for bit; arguments unchanged;
 float64 argument against central differences of the reference.
 
     pytest tests/op_table -k reductions     one family
-    OP_TABLE=full pytest tests/op_table     every combination of layouts (slow)
+    OP_TABLE=full pytest tests/op_table     every combination of layouts, or a sample of 400 (slow)
 """
 
 import functools
 import importlib
 import itertools
+import math
 import os
 import random
 import warnings
@@ -37,6 +38,8 @@ import shardwise as sw
 from tests.support import all_layouts, distribute
 
 FULL = os.environ.get("OP_TABLE") == "full"
+# Four arguments of four axes have about a million combinations on a 2-D mesh.
+FULL_CASES = 400
 STEP = 2.0**-17
 _MESSAGE_BYTES = 4096
 
@@ -158,8 +161,10 @@ def _cases(row, mesh, chooser, limit):
         for options, argument in zip(choices, row.arguments, strict=True):
             kinds = ["max", "min", "prod"] if FULL else [chooser.choice(["max", "min", "prod"])]
             options += [sw.DistAttr(mesh, [-1] * argument.ndim, {0: kind}) for kind in kinds]
-    if FULL:
+    if FULL and math.prod(map(len, choices)) <= FULL_CASES:
         return list(itertools.product(*choices))
+    if FULL:
+        return [tuple(map(chooser.choice, choices)) for _ in range(FULL_CASES)]
     count = max(map(len, choices))
     columns = [itertools.cycle(chooser.sample(options, len(options))) for options in choices]
     cases = list(itertools.islice(zip(*columns, strict=True), count))
