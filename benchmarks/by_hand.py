@@ -138,5 +138,5 @@ BY_HAND: Contender = {
     "accumulate": accumulate,
     **works.each_grid(conjugate_gradient),
 }
-FLOOR: Contender = {"mlp": partial(products, False), "block": partial(products, True)}
-ONE_RANK_FLOOR: Contender = {"block": partial(products, True, 1)}
+FLOOR: Contender = {work: partial(products, work != "mlp") for work in ("mlp", "block", "scaling")}
+ONE_RANK_FLOOR: Contender = {"scaling": partial(products, True, 1)}

@@ -10,9 +10,10 @@ CONTENDERS = {
     "by hand": ("by_hand", "BY_HAND"),
     "floor": ("by_hand", "FLOOR"),
     "one rank": ("with_shardwise", "ONE_RANK"),
-    "one rank a core": ("with_shardwise", "ONE_RANK_A_CORE"),
     "one rank's floor": ("by_hand", "ONE_RANK_FLOOR"),
     "NumPy": ("with_shardwise", "NUMPY"),
 }
-# JAX drives both cores from one process.
 ON_RANK_0 = ("JAX", "one rank", "one rank's floor", "NumPy")
+# JAX drives both cores from one process, so rank 1 sleeps meanwhile. For the others it polls: a virtual
+# core that has slept can be a fifth slower for seconds, which the next contenders would pay for.
+NEEDS_ALL_CORES = ("JAX",)

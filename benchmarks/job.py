@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from benchmarks.contenders import CONTENDERS, ON_RANK_0
+from benchmarks.contenders import CONTENDERS, NEEDS_ALL_CORES, ON_RANK_0
 from benchmarks.timing import Contender, Trial, comm, race
 
 
@@ -18,9 +18,8 @@ def contender(name: str) -> Contender:
 
 
 def prepared(name: str, work: str) -> Trial:
-    if name not in ON_RANK_0:
-        return contender(name)[work]()
-    return (Trial(lambda: None) if comm.rank else contender(name)[work]())._replace(alone=True)
+    trial = Trial(lambda: None) if comm.rank and name in ON_RANK_0 else contender(name)[work]()
+    return trial._replace(alone=name in NEEDS_ALL_CORES)
 
 
 def main() -> None:

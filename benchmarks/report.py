@@ -37,9 +37,9 @@ TARGETS = [
     ("accumulate", "shardwise", "unfused", 1),
     *((work, "shardwise", "by hand", 1.1) for work in works.each_grid(print)),
     *((f"large {work}", "one rank", "NumPy", 1.05) for work in ("elementwise", "sum", "matmul")),
-    ("block", "shardwise", "one rank", 1 / 1.8),
-    ("block", "shardwise", "one rank a core", None),
-    ("block", "floor", "one rank's floor", None),
+    ("scaling", "shardwise", "one rank", 1 / 1.8),
+    ("scaling", "floor", "one rank's floor", None),
+    ("scaling", "shardwise", "floor", None),
 ]
 
 

@@ -146,6 +146,7 @@ EAGER: Contender = {
     "look up": look_up,
     "mlp": partial(layer, mlp, works.MLP_WEIGHTS),
     "block": partial(layer, block, works.BLOCK_WEIGHTS),
+    "scaling": partial(layer, block, works.BLOCK_WEIGHTS),
     "data-parallel AdamW": data_parallel,
     "add_n": add_n,
     "accumulate": partial(accumulate, True),
@@ -158,9 +159,7 @@ COMPILED: Contender = {
 }
 UNFUSED: Contender = {"accumulate": partial(accumulate, False)}
 ONE_RANK: Contender = {
-    "block": partial(EAGER["block"], on=first_rank),
+    "scaling": partial(EAGER["block"], on=first_rank),
     **large_arrays(lambda array: sw.from_local(array, first_rank, [Replicate()], shape=array.shape)),
 }
-# Each rank runs the whole block by itself, so that this too is timed on the slower of two busy cores.
-ONE_RANK_A_CORE: Contender = {"block": partial(EAGER["block"], on=sw.ProcessMesh([sw.rank()]))}
 NUMPY = large_arrays(np.asarray)
