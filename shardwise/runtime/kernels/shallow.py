@@ -1,10 +1,9 @@
 """Adding the product of a few rows to a large matrix, as in accumulating a micro-batch's weight gradient."""
 
-from functools import cache
-
 import numpy as np
 
 from shardwise.comm.devices import Array
+from shardwise.runtime.kernels.blas import has_narrow_blas
 from shardwise.runtime.kernels.tuning import tunable
 from shardwise.runtime.kernels.vectors import STREAMED_FROM_ELEMENTS
 
@@ -13,19 +12,9 @@ _ROWS = range(16, 129)
 
 
 def is_shallow(total: Array, rows: int) -> bool:
-    """Whether the fused loop beats BLAS."""
+    """Whether the fused loop beats BLAS. Its tile would leave registers wider than AVX2's half used."""
     is_large = total.size >= STREAMED_FROM_ELEMENTS and min(total.shape) >= 64
     return is_large and rows in _ROWS and total.dtype == np.float32 and has_narrow_blas()
-
-
-@cache
-def has_narrow_blas() -> bool:
-    """One thread of OpenBLAS's AVX2 kernels. The loop's tile would leave wider registers half used."""
-    from threadpoolctl import threadpool_info
-
-    libraries = [library for library in threadpool_info() if library["user_api"] == "blas"]
-    found = {(library.get("architecture"), library["num_threads"]) for library in libraries}
-    return bool(found) and found <= {("Haswell", 1), ("Zen", 1)}
 
 
 @tunable

@@ -1,12 +1,10 @@
 """A vector times a large matrix of float32 or bfloat16, as in generating a token."""
 
-import os
-from functools import cache
-
 import numpy as np
 
 from shardwise.comm.devices import Array
 from shardwise.comm.dtypes import bfloat16
+from shardwise.runtime.kernels.blas import has_one_thread
 from shardwise.runtime.kernels.tuning import tunable
 
 # From this many elements, a matrix is unlikely to be in a near cache.
@@ -24,11 +22,6 @@ def is_streamed(vector: Array, matrix: Array) -> bool:
         and matrix.dtype in _SINGLES
         and has_one_thread()
     )
-
-
-@cache
-def has_one_thread() -> bool:
-    return os.environ.get("OMP_NUM_THREADS") == "1"
 
 
 @tunable(work=lambda _, matrix: matrix.size)
