@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
+from llvmlite.binding import get_host_cpu_name
 from numba import extending, types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
@@ -319,5 +320,7 @@ prefetch = _prefetcher(0)
 read_ahead = _prefetcher(1024)
 """Ask for what a loop at `at` will soon load. The hardware's own guess stops at each page's end."""
 
-read_ahead_once = _prefetcher(512, locality=0)
-"""The same for data that passes once, so that it does not push all else out of the caches."""
+read_ahead_once = _prefetcher(512, locality=0) if get_host_cpu_name().startswith("znver") else read_ahead
+"""The same for data that passes once. AMD's Zen can keep that from pushing all else out of the caches;
+on an Intel Xeon, asking for it halves the bandwidth.
+"""
