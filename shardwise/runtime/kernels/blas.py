@@ -20,4 +20,10 @@ def has_one_thread() -> bool:
 @cache
 def has_narrow_blas() -> bool:
     """One thread of OpenBLAS's AVX2 kernels."""
-    return has_one_thread() and all(architecture in ("Haswell", "Zen") for architecture, _ in _libraries())
+    return _libraries() in ({("Haswell", 1)}, {("Zen", 1)})
+
+
+@cache
+def has_wide_blas() -> bool:
+    """One thread of OpenBLAS's AVX-512 kernels for Skylake. Its later targets have not been measured."""
+    return _libraries() == {("SkylakeX", 1)}

@@ -11,6 +11,7 @@ from shardwise.comm import buffers
 from shardwise.comm.devices import Array, array_module
 from shardwise.comm.dtypes import HALF_FLOATS, working_dtype
 from shardwise.runtime.kernels.casts import convert, dense
+from shardwise.runtime.kernels.packed import is_packed, packed_product
 from shardwise.runtime.kernels.shallow import add_shallow_product, is_shallow
 from shardwise.runtime.kernels.tuning import tunable
 from shardwise.runtime.kernels.vectors import is_streamed, vector_product
@@ -55,16 +56,23 @@ def product(x: Array, y: Array, *, dtype: np.dtype) -> Array:
     """x @ y as `dtype`. 16-bit floats are multiplied in float32: NumPy has no BLAS for them."""
     are_matrices = type(x) is np.ndarray and x.ndim == 2 == y.ndim and x.flags.forc and y.flags.forc
     if are_matrices and x.dtype == dtype == y.dtype and x.itemsize > 2:
-        return np.matmul(x, y, out=buffers.empty((len(x), y.shape[1]), dtype))
+        return _multiply(x, y)
     working = working_dtype(dtype)
     x, y = for_blas(x, working), for_blas(y, working)
     if x.ndim == 1 or y.ndim == 1:
         return array_module(x).asarray(x @ y).astype(dtype, copy=False)
+    if x.ndim == 2 == y.ndim:
+        return dense(_multiply(x, y), dtype)
     batch = x.shape[:-2]
     if batch != y.shape[:-2]:
         batch = np.broadcast_shapes(batch, y.shape[:-2])
     result = np.matmul(x, y, out=buffers.empty_like(x, (*batch, x.shape[-2], y.shape[-1])))
     return dense(result, dtype)
+
+
+def _multiply(x: Array, y: Array) -> Array:
+    out = buffers.empty_like(x, (len(x), y.shape[1]))
+    return packed_product(out, x, y, adds=False) if is_packed(x, y) else np.matmul(x, y, out=out)
 
 
 def for_blas(x: Array, dtype: np.dtype) -> Array:
@@ -83,6 +91,8 @@ def add_product(total: Array, x: Array, y: Array) -> Array:
         x, y = dense(x, total.dtype), dense(y, total.dtype)
         if is_shallow(total, len(x)):
             return add_shallow_product(total, x, y)
+        if is_packed(x.T, y):
+            return packed_product(total, x.T, y, adds=True)
         from scipy.linalg.blas import get_blas_funcs
 
         # BLAS sees C order as the transpose, so it is asked for total.T += y.T @ x.

@@ -30,7 +30,7 @@ _INNER: dict[str, Any] = {**_OPTIONS, "no_cpython_wrapper": True}
 inlined = register_jitable(forceinline=True, **_INNER)
 called = register_jitable(**_INNER)
 
-_SHARED_FILES = "jit.py", "lanes.py", "special.py", "tiles.py"
+_SHARED_FILES = "jit.py", "lanes.py", "registers.py", "special.py", "tiles.py"
 
 
 class _Loop(CPUDispatcher):

@@ -39,17 +39,17 @@ class _Model(models.PrimitiveModel):
         super().__init__(manager, kind, ir.VectorType(manager[kind.element].get_value_type(), WIDTH))
 
 
-_SINGLES, _DOUBLES, _FLAGS = Lanes(types.float32), Lanes(types.float64), Lanes(types.boolean)
+SINGLES, _DOUBLES, _FLAGS = Lanes(types.float32), Lanes(types.float64), Lanes(types.boolean)
 
 
-def _repeated(builder: Any, value: Any) -> Any:
+def repeated(builder: Any, value: Any) -> Any:
     first = builder.insert_element(ir.VectorType(value.type, WIDTH)(ir.Undefined), value, _INDEX(0))
     return builder.shuffle_vector(first, first, _WORDS(None))
 
 
 def _as(context: Any, builder: Any, value: Any, given: Any, wanted: Lanes) -> Any:
     if not isinstance(given, Lanes):
-        return _repeated(builder, context.cast(builder, value, given, wanted.element))
+        return repeated(builder, context.cast(builder, value, given, wanted.element))
     if given == wanted:
         return value
     convert = builder.fpext if wanted == _DOUBLES else builder.fptrunc
@@ -57,7 +57,7 @@ def _as(context: Any, builder: Any, value: Any, given: Any, wanted: Lanes) -> An
 
 
 def _widest(*kinds: Any) -> Lanes:
-    return _DOUBLES if _DOUBLES in kinds else _SINGLES
+    return _DOUBLES if _DOUBLES in kinds else SINGLES
 
 
 def _operands(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
@@ -87,7 +87,7 @@ _overload(operator.lt, lambda builder, a, b: builder.fcmp_ordered("<", a, b), _F
 _overload(operator.gt, lambda builder, a, b: builder.fcmp_ordered(">", a, b), _FLAGS)
 
 
-def _call(builder: Any, name: str, *values: Any) -> Any:
+def call_llvm(builder: Any, name: str, *values: Any) -> Any:
     kind = values[0].type
     suffix = f"v{WIDTH}f{32 if kind.element == ir.FloatType() else 64}"
     shape = ir.FunctionType(kind, [kind] * len(values))
@@ -106,8 +106,8 @@ def _lanewise(emit: Callable[..., Any], *kinds: Any) -> Any:
 @intrinsic
 def singles(_: Any, value: Any) -> Any:
     """A number, or a vector, as float32 lanes."""
-    return _SINGLES(value), lambda context, builder, _, values: _as(
-        context, builder, values[0], value, _SINGLES
+    return SINGLES(value), lambda context, builder, _, values: _as(
+        context, builder, values[0], value, SINGLES
     )
 
 
@@ -122,7 +122,7 @@ def doubles(_: Any, value: Any) -> Any:
 @intrinsic
 def positions(_: Any) -> Any:
     """0, 1, 2 and so on."""
-    return _SINGLES(), lambda *_: ir.VectorType(ir.FloatType(), WIDTH)([float(i) for i in range(WIDTH)])
+    return SINGLES(), lambda *_: ir.VectorType(ir.FloatType(), WIDTH)([float(i) for i in range(WIDTH)])
 
 
 @intrinsic
@@ -133,13 +133,13 @@ def larger(_: Any, a: Any, b: Any) -> Any:
 
 @intrinsic
 def magnitude(_: Any, x: Any) -> Any:
-    return _lanewise(lambda builder, value: _call(builder, "fabs", value), x)
+    return _lanewise(lambda builder, value: call_llvm(builder, "fabs", value), x)
 
 
 @intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     """a * b + c, rounded once."""
-    return _lanewise(lambda builder, *values: _call(builder, "fma", *values), a, b, c)
+    return _lanewise(lambda builder, *values: call_llvm(builder, "fma", *values), a, b, c)
 
 
 @intrinsic
@@ -216,7 +216,7 @@ def _is_dense_row(array: Any) -> bool:
 
 
 def _lanes_of(array: Any) -> Lanes:
-    return _DOUBLES if array.dtype == types.float64 else _SINGLES
+    return _DOUBLES if array.dtype == types.float64 else SINGLES
 
 
 @intrinsic
@@ -232,7 +232,7 @@ def load(_: Any, array: Any, at: Any, fill: Any) -> Any:
             with ragged:
                 builder.store(window.vector(None), window.spare)
                 cgutils.raw_memcpy(builder, window.spare, window.first, window.left, window.itemsize)
-                left = _repeated(builder, builder.trunc(window.left, _INDEX))
+                left = repeated(builder, builder.trunc(window.left, _INDEX))
                 inside = builder.icmp_signed("<", _WORDS(list(range(WIDTH))), left)
                 found = _decoded(builder, builder.load(window.spare), array.dtype)
                 builder.store(
@@ -263,7 +263,7 @@ def store(_: Any, array: Any, at: Any, value: Any) -> Any:
     return (types.none(array, at, value), lower) if _is_dense_row(array) else None
 
 
-def _pointer_at(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+def pointer_at(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     kind = signature.args[0]
     indices = [context.cast(builder, values[n], signature.args[n], types.intp) for n in (1, 2)[-kind.ndim :]]
     first = cgutils.get_item_pointer(
@@ -280,7 +280,7 @@ def load_full(_: Any, matrix: Any, row: Any, at: Any) -> Any:
     """
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_pointer_at(context, builder, signature, values), align=1)
+        return builder.load(pointer_at(context, builder, signature, values), align=1)
 
     return _lanes_of(matrix)(matrix, row, at), lower
 
@@ -288,7 +288,7 @@ def load_full(_: Any, matrix: Any, row: Any, at: Any) -> Any:
 @intrinsic
 def store_full(_: Any, matrix: Any, row: Any, at: Any, value: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        builder.store(values[3], _pointer_at(context, builder, signature, values), align=1)
+        builder.store(values[3], pointer_at(context, builder, signature, values), align=1)
         return context.get_dummy_value()
 
     return types.none(matrix, row, at, _lanes_of(matrix)), lower
@@ -316,6 +316,9 @@ def _prefetcher(ahead_bytes: int, locality: int = 3) -> Any:
 
 prefetch = _prefetcher(0)
 """Start bringing the WIDTH elements from `at` on into the cache. Past the array's end, that is harmless."""
+
+prefetch_far = _prefetcher(0, locality=2)
+"""The same, but only into the second-level cache."""
 
 read_ahead = _prefetcher(1024)
 """Ask for what a loop at `at` will soon load. The hardware's own guess stops at each page's end."""

@@ -1,0 +1,157 @@
+"""A large float32 product. Both factors are packed piece by piece, so that the sums read only near caches."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from shardwise.comm import buffers
+from shardwise.comm.devices import Array
+from shardwise.runtime.kernels.cpu.jit import compiled, inlined
+from shardwise.runtime.kernels.cpu.lanes import (
+    WIDTH,
+    load,
+    load_full,
+    prefetch,
+    prefetch_far,
+    store,
+    store_full,
+)
+from shardwise.runtime.kernels.cpu.registers import (
+    COLUMNS,
+    ROW_STRIDE,
+    ROWS,
+    add_outer,
+    store_tile,
+    transpose_square,
+    zero_tile,
+)
+
+# A block of x is _HEIGHT x _DEPTH, and a panel of y _DEPTH x _BREADTH: under half of a 1 MiB cache.
+_HEIGHT, _DEPTH, _BREADTH = 4 * ROWS, ROWS * WIDTH, 16 * COLUMNS
+_UNROLLED = 4
+
+
+@inlined
+def _whole(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
+@inlined
+def _even_piece(count: int, most: int, unit: int) -> int:
+    """The size that cuts `count` into the fewest pieces, with no sliver left over."""
+    pieces = -(-count // most)
+    return _whole(-(-count // pieces), unit)
+
+
+@inlined
+def _copy_square(out: Array, i: int, j: int, x: Array, flipped: bool, row: int, at: int) -> None:
+    """From `x` at (row, at), transposed if `flipped`. Past the edges of `x` there are zeros."""
+    if row + WIDTH > x.shape[0] or at + WIDTH > x.shape[1]:
+        for a in range(WIDTH):
+            for b in range(WIDTH):
+                value = x[row + a, at + b] if row + a < x.shape[0] and at + b < x.shape[1] else 0
+                out[i + (b if flipped else a), j + (a if flipped else b)] = value
+    elif flipped:
+        transpose_square(out, i, j, x, row, at)
+    else:
+        for a in range(WIDTH):
+            store_full(out, i + a, j, load_full(x, row + a, at))
+
+
+@inlined
+def _pack_block(block: Array, x: Array, flipped: bool, top: int, first: int, rows: int, depth: int) -> None:
+    for i in range(0, rows, WIDTH):
+        for k in range(0, depth, WIDTH):
+            row, at = (first + k, top + i) if flipped else (top + i, first + k)
+            _copy_square(block, i, k, x, flipped, row, at)
+
+
+@inlined
+def _pack_panel(panel: Array, y: Array, flipped: bool, first: int, left: int, depth: int, width: int) -> None:
+    """Into strips of COLUMNS columns, in the order of y's memory."""
+    top, start, rows, length = (left, first, width, depth) if flipped else (first, left, depth, width)
+    for down in range(0, rows, WIDTH):
+        for across in range(0, length, WIDTH):
+            k, j = (across, down) if flipped else (down, across)
+            _copy_square(panel[j // COLUMNS], k, j % COLUMNS, y, flipped, top + down, start + across)
+
+
+@inlined
+def _share_of_block(x: Array, flipped: bool, top: int, first: int, number: int) -> tuple[int, int]:
+    """One of a block's _HEIGHT shares of ROWS cache lines: its start in `x`, and the lines' distance."""
+    stride, number = x.strides[0] // x.itemsize, min(number, _HEIGHT - 1)
+    if flipped:
+        down, across = divmod(number, _HEIGHT // WIDTH)
+        return (first + down * ROWS) * stride + top + across * WIDTH, stride
+    return (top + number) * stride + first, WIDTH
+
+
+@inlined
+def _sum_tile(xs: Array, ys: Array, depth: int, out: Array, place: int, x: Array, share: Any) -> Any:
+    """Meanwhile it fetches the tile at `place` in `out`, and a share of `x`. One burst would stall."""
+    tile, k, (line, distance) = zero_tile(), 0, share
+    stretch = max(depth // (ROWS * _UNROLLED), 1) * _UNROLLED
+    while k < depth:
+        # Where rows are not aligned, the tile before has fetched the first of three lines.
+        prefetch_far(out, place + WIDTH - 1)
+        prefetch_far(out, place + COLUMNS - 1)
+        prefetch_far(x, line)
+        place, line, end = place + out.shape[1], line + distance, min(k + stretch, depth)
+        while k < end:
+            for step in range(_UNROLLED):
+                prefetch(ys, (k + step + _UNROLLED) * COLUMNS)
+                prefetch(ys, (k + step + _UNROLLED) * COLUMNS + WIDTH)
+                tile = add_outer(tile, xs, ys, k + step)
+            k += _UNROLLED
+    return tile
+
+
+@inlined
+def _store(out: Array, i: int, j: int, tile: Any, adds: bool, spare: Array) -> None:
+    if i + ROWS <= out.shape[0] and j + COLUMNS <= out.shape[1]:
+        store_tile(out, i, j, tile, adds)
+        return
+    store_tile(spare, 0, 0, tile, False)
+    for row in range(min(ROWS, len(out) - i)):
+        for at in range(j, min(j + COLUMNS, out.shape[1]), WIDTH):
+            sums = load_full(spare, row, at - j)
+            store(out[i + row], at, load(out[i + row], at, 0) + sums if adds else sums)
+
+
+@partial(compiled, strided=2)
+def _multiply(x: Array, y: Array, flip_x: bool, flip_y: bool, out: Array, adds: bool, scratch: Any) -> None:
+    """The factors have dense rows, and stand for their transposes where they are flipped."""
+    (block, panel, spare), (height, breadth), inner = scratch, out.shape, y.shape[1] if flip_y else len(y)
+    usual_width, usual_depth = _even_piece(breadth, _BREADTH, COLUMNS), _even_piece(inner, _DEPTH, WIDTH)
+    for left in range(0, breadth, usual_width):
+        width = _whole(min(usual_width, breadth - left), COLUMNS)
+        for first in range(0, inner, usual_depth):
+            depth = min(usual_depth, inner - first)
+            _pack_panel(panel, y, flip_y, first, left, depth, width)
+            for top in range(0, height, _HEIGHT):
+                rows, done = _whole(min(_HEIGHT, height - top), ROWS), 0
+                _pack_block(block, x, flip_x, top, first, rows, depth)
+                for i in range(top, top + rows, ROWS):
+                    for j in range(left, left + width, COLUMNS):
+                        xs, ys = block[i - top :], panel[(j - left) // COLUMNS]
+                        upcoming = _share_of_block(x, flip_x, top + _HEIGHT, first, done)
+                        tile = _sum_tile(xs, ys, depth, out, i * breadth + j, x, upcoming)
+                        _store(out, i, j, tile, adds or first > 0, spare)
+                        done += 1
+
+
+def packed_product(out: Array, x: Array, y: Array, *, adds: bool) -> Array:
+    # One piece of the pool's memory, which is aligned. The spare tile lies below the block.
+    block_size = (_HEIGHT + ROWS) * ROW_STRIDE
+    memory = buffers.empty((block_size + _DEPTH * _BREADTH,), np.float32)
+    block, panel = (
+        memory[:block_size].reshape(-1, ROW_STRIDE),
+        memory[block_size:].reshape(-1, _DEPTH, COLUMNS),
+    )
+    flip_x, flip_y = x.strides[1] != x.itemsize, y.strides[1] != y.itemsize
+    x, y = x.T if flip_x else x, y.T if flip_y else y
+    _multiply(x, y, flip_x, flip_y, out, adds, (block, panel, block[_HEIGHT:]))
+    return out

@@ -1,0 +1,97 @@
+"""The packed product runs on any processor, so these tests do not wait for one that would choose it."""
+
+import ctypes
+import itertools
+import mmap
+
+import numpy as np
+import pytest
+
+import shardwise as sw
+from shardwise.comm import buffers
+from shardwise.runtime.kernels import packed, products, shallow
+from shardwise.runtime.kernels.cpu import packed as fused
+from tests.runtime.kernels.test_products import forms
+from tests.support import sample
+
+
+def fenced(matrix):
+    """A copy that ends where a forbidden page begins."""
+    size = -(-matrix.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+    copy = memory[size - matrix.nbytes : size].view(matrix.dtype).reshape(matrix.shape)
+    copy[...] = matrix
+    return copy
+
+
+def test_every_edge_is_exact_and_nothing_past_it_is_touched():
+    rng = np.random.default_rng(0)
+    sides = [2, 11, 12, 13, 16, 17, 31, 32, 33, 47, 48, 49, 100, 191, 192, 193, 385, 512, 513, 1030]
+    for m, k, n in rng.choice(sides, (150, 3)):
+        x, y, total = (rng.integers(-9, 10, shape).astype(np.float32) for shape in ((m, k), (k, n), (m, n)))
+        for left, right in itertools.product((fenced(x), fenced(x.T).T), (fenced(y), fenced(y.T).T)):
+            adds = bool(rng.integers(2))
+            out = fenced(total if adds else total * np.nan)
+            fused.packed_product(out, left, right, adds=adds)
+            assert np.array_equal(out, x @ y + adds * total), (m, k, n)
+
+
+def test_what_the_scratch_memory_held_does_not_matter(monkeypatch):
+    monkeypatch.setattr(buffers, "empty", lambda shape, dtype: np.full(shape, np.nan, dtype))
+    x, y = sample((50, 201), np.float32), sample((201, 35), np.float32, seed=1)
+    found = fused.packed_product(np.empty((50, 35), np.float32), x, y, adds=False)
+    np.testing.assert_allclose(found, x.astype(float) @ y, atol=1e-4)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Chooses the fused loop, and lists its calls."""
+    seen = []
+    monkeypatch.setattr(packed, "has_wide_blas", lambda: True)
+    monkeypatch.setattr(shallow, "has_narrow_blas", lambda: False)
+    loop = fused._multiply
+    monkeypatch.setattr(fused, "_multiply", lambda *arguments: seen.append(loop(*arguments)))
+    return seen
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-4), (sw.bfloat16, 1e-2)])
+def test_all_strides_give_the_same_bits(calls, dtype, tolerance):
+    x, y = sample((401, 399), dtype), sample((399, 427), dtype, seed=1)
+    x[-1, -1], y[0, 2] = np.inf, np.nan
+    lefts, rights = ([*forms(m), np.pad(m, 3)[3:-3, 3:-3], np.pad(m.T, 3)[3:-3, 3:-3].T] for m in (x, y))
+    first, *others = (products.matmul(*pair) for pair in itertools.product(lefts, rights))
+    assert len(calls) == 36 and first.dtype == dtype
+    expected = x.astype(float) @ y.astype(float)
+    np.testing.assert_allclose(first.astype(float), expected, rtol=tolerance, atol=tolerance)
+    assert all(np.array_equal(first.astype(float), other.astype(float), equal_nan=True) for other in others)
+
+
+def test_a_broadcast_factor(calls):
+    row, y = sample((399,), np.float32), sample((399, 427), np.float32, seed=1)
+    for x in (np.broadcast_to(row, (401, 399)), np.broadcast_to(row[:, None], (399, 399))):
+        np.testing.assert_allclose(products.matmul(x, y), x.astype(float) @ y, atol=3e-4)
+    assert len(calls) == 2
+
+
+def test_a_product_is_added_in_place(calls):
+    x, y = sample((65, 1027), np.float32), sample((65, 1021), np.float32, seed=1)
+    total = np.ones((1027, 1021), np.float32)
+    assert products.add_product(total, x, y) is total and len(calls) == 1
+    np.testing.assert_allclose(total, 1 + x.T.astype(float) @ y, atol=5e-5)
+
+
+def test_a_long_sum_is_as_accurate_as_the_plain_kernel(calls):
+    x, y = (np.random.default_rng(0).random(shape, np.float32) for shape in ((128, 20_000), (20_000, 128)))
+    exact = x.astype(float) @ y.astype(float)
+    ours, plain = (np.abs(found / exact - 1).max() for found in (products.matmul(x, y), x @ y))
+    assert calls and ours < max(2 * plain, 8 * np.finfo(np.float32).eps)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((256, 256, 256), np.float32), ((63, 1100, 1100), np.float32), ((512, 512, 512), np.float64)],
+)
+def test_other_products_go_to_blas(calls, shape, dtype):
+    x, y = sample(shape[:2], dtype), sample(shape[1:], dtype, seed=1)
+    assert np.array_equal(products.matmul(x, y), x @ y) and not calls
