@@ -12,7 +12,9 @@ import numpy as np
 from shardwise.comm.devices import Array, device_of, module_for
 
 POOLED_BYTES = 128 * 1024
-_ALIGNMENT = 64
+# Neighbours on the heap would start a cache line or two apart within their pages. A processor then takes
+# loads from one for reads of what it has just stored to the other, which can make a loop 2.5 times slower.
+_ALIGNMENT = 1024
 
 
 class _Pool:
