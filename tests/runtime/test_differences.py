@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import shardwise as sw
-from shardwise.runtime.kernels.cpu.differences import difference
+from shardwise.runtime.kernels.cpu.differences import add_difference, difference
 from tests.support import sample
 
 
@@ -21,19 +21,22 @@ def test_large_second_differences_equal_numpys_bit_for_bit(mesh, axis):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_the_fused_loop_handles_every_kind_of_edge(dtype):
-    for axis, lengths, zeros in itertools.product(
-        range(2), itertools.product((1, 2, 3, 37), range(3), range(3)), itertools.product(range(3), repeat=2)
+@pytest.mark.parametrize("width", [1, 3, 16, 37])
+def test_the_fused_loop_handles_every_kind_of_edge(dtype, width):
+    for lengths, zeros in itertools.product(
+        itertools.product((1, 2, 3, 17, 18, 19, 34, 37), range(3), range(3)),
+        itertools.product(range(3), repeat=2),
     ):
-
-        def shape(length, axis=axis):
-            return (3, length) if axis else (length, 3)
-
-        own, before, after = (sample(shape(length), dtype, seed) for seed, length in enumerate(lengths))
-        head, tail = (np.zeros(shape(count), dtype) for count in zeros)
-        expected = np.diff(np.concatenate([head, before, own, after, tail], axis), 2, axis)
-        found = difference(own, before, after, np.empty_like(expected), n=2, axis=axis, zeros=zeros)
+        own, before, after = (sample((3, length, width), dtype, seed) for seed, length in enumerate(lengths))
+        head, tail = (np.zeros((3, count, width), dtype) for count in zeros)
+        expected = np.diff(np.concatenate([head, before, own, after, tail], 1), 2, 1)
+        found = difference(own, before, after, np.full_like(expected, np.nan), n=2, axis=1, zeros=zeros)
         np.testing.assert_array_equal(found, expected)
+        if sum(zeros) == 2:
+            total = sample(own.shape, dtype, seed=3)
+            expected = total - np.diff(np.concatenate([head, own, tail], 1), 2, 1)
+            add_difference(total, own, -1.0, axis=1, zeros=zeros, out=total)
+            np.testing.assert_array_equal(total, expected)
 
 
 @pytest.mark.ranks(1, 3)

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardwise.comm.devices import Array
 from shardwise.runtime.kernels.cpu.jit import compiled, inlined
-from shardwise.runtime.kernels.cpu.lanes import WIDTH, load_full, read_ahead, store_full
+from shardwise.runtime.kernels.cpu.lanes import WIDTH, load_full, read_ahead, store_full, zeros_like
 from shardwise.runtime.kernels.cpu.operands import matrix
 
 
@@ -21,32 +21,58 @@ def _element(before: Array, own: Array, after: Array, at: int) -> Any:
     return after[at - len(own)] if at - len(own) < len(after) else own.dtype.type(0)
 
 
+@inlined
+def _elements(before: Array, own: Array, after: Array, at: int, zeros: Any) -> Any:
+    """WIDTH such elements, which all lie in one of the three, or all beyond them."""
+    if at < 0:
+        return load_full(before, 0, len(before) + at) if -at <= len(before) else zeros
+    if at < len(own):
+        return load_full(own, 0, at)
+    return load_full(after, 0, at - len(own)) if at - len(own) < len(after) else zeros
+
+
+@inlined
+def _inner(own: Array, at: int, stride: int, ys: Array, row: int, start: int, sign: float) -> Any:
+    centre = load_full(own, 0, at + stride)
+    values = (load_full(own, 0, at + 2 * stride) - centre) - (centre - load_full(own, 0, at))
+    return values if ys is None else load_full(ys, row, start + at) + sign * values
+
+
 @compiled
 def _second(
     outs: Array, owns: Array, befores: Array, afters: Array, stride: int, start: int, ys: Array, sign: float
 ) -> None:
     """Each of `owns` begins at `start` of the joined row. With `ys`, the result is added to those."""
-    inside = max(owns.shape[1] - 2 * stride, 0) // WIDTH * WIDTH
-    stop = start + inside
+    inside = owns.shape[1] - 2 * stride
+    inside = inside if inside >= WIDTH else 0
+    next_to_last, in_vectors = (inside // WIDTH - 1) * WIDTH, stride // WIDTH * WIDTH
+    zeros = zeros_like(owns)
     for row in range(len(outs)):
         out, own, before, after = outs[row], owns[row], befores[row], afters[row]
-        for at in range(0, inside, WIDTH):
-            read_ahead(own, at + 2 * stride)
-            read_ahead(out, at + start)
-            centre = load_full(owns, row, at + stride)
-            values = (load_full(owns, row, at + 2 * stride) - centre) - (centre - load_full(owns, row, at))
-            if ys is not None:
-                values = load_full(ys, row, start + at) + sign * values
-            store_full(outs, row, start + at, values)
-        for first, last in ((0, min(start, len(out))), (stop, len(out))):
-            for at in range(first, last):
+        if inside:
+            for at in range(0, next_to_last, WIDTH):
+                read_ahead(own, at + 2 * stride)
+                read_ahead(out, at + start)
+                store_full(out, 0, start + at, _inner(own, at, stride, ys, row, start, sign))
+            # The last two vectors overlap, so both are read before `out`, which may be y, changes.
+            last = _inner(own, inside - WIDTH, stride, ys, row, start, sign)
+            store_full(out, 0, start + next_to_last, _inner(own, next_to_last, stride, ys, row, start, sign))
+            store_full(out, 0, start + inside - WIDTH, last)
+        edge = 0 if start else inside
+        while edge < len(out):
+            for at in range(edge, edge + in_vectors, WIDTH):
+                lows = _elements(before, own, after, at - start, zeros)
+                middles = _elements(before, own, after, at - start + stride, zeros)
+                highs = _elements(before, own, after, at - start + 2 * stride, zeros)
+                values = (highs - middles) - (middles - lows)
+                store_full(out, 0, at, values if ys is None else load_full(ys, row, at) + sign * values)
+            for at in range(edge + in_vectors, edge + stride):
                 low = _element(before, own, after, at - start)
                 middle = _element(before, own, after, at - start + stride)
                 high = _element(before, own, after, at - start + 2 * stride)
                 value = (high - middle) - (middle - low)
-                if ys is not None:
-                    value = ys[row, at] + own.dtype.type(sign) * value
-                out[at] = value
+                out[at] = value if ys is None else ys[row, at] + own.dtype.type(sign) * value
+            edge += stride + (inside if edge + stride == start else 0)
 
 
 def difference(

@@ -220,6 +220,12 @@ def _lanes_of(array: Any) -> Lanes:
 
 
 @intrinsic
+def zeros_like(_: Any, array: Any) -> Any:
+    """In the precision that `array` loads as."""
+    return _lanes_of(array)(array), lambda context, *_: context.get_value_type(_lanes_of(array))(None)
+
+
+@intrinsic
 def load(_: Any, array: Any, at: Any, fill: Any) -> Any:
     """The elements from `at` on, and `fill` past the end. uint16 is read as bfloat16, and bool as 0 or 1."""
 
@@ -320,10 +326,21 @@ prefetch = _prefetcher(0)
 prefetch_far = _prefetcher(0, locality=2)
 """The same, but only into the second-level cache."""
 
-read_ahead = _prefetcher(1024)
-"""Ask for what a loop at `at` will soon load. The hardware's own guess stops at each page's end."""
 
-read_ahead_once = _prefetcher(512, locality=0) if get_host_cpu_name().startswith("znver") else read_ahead
+@intrinsic
+def _no_prefetch(_: Any, array: Any, at: Any) -> Any:
+    return types.none(array, at), lambda context, *_: context.get_dummy_value()
+
+
+_PROCESSOR = get_host_cpu_name()
+
+read_ahead = _no_prefetch if _PROCESSOR == "znver4" else _prefetcher(1024)
+"""Ask for what a loop at `at` will soon load. The hardware's own guess stops at each page's end.
+
+Zen 4 guesses better than that, and asking slows its loops by a fifth.
+"""
+
+read_ahead_once = _prefetcher(512, locality=0) if _PROCESSOR.startswith("znver") else read_ahead
 """The same for data that passes once. AMD's Zen can keep that from pushing all else out of the caches;
 on an Intel Xeon, asking for it halves the bandwidth.
 """
