@@ -27,3 +27,11 @@ def test_idle_memory_stays_within_the_peak_and_the_slack():
     assert pool.idle_bytes <= max(sizes) + 32 * MIB
     buffers.release_memory()
     assert pool.idle_bytes == 0
+
+
+def test_neighbouring_buffers_start_whole_kilobytes_apart():
+    buffers.release_memory()
+    # Once a larger block is freed, malloc serves these from the heap, one behind the other.
+    np.empty(8 * MIB, np.uint8)
+    blocks = [buffers.empty((MIB // 4,), np.uint8) for _ in range(8)]
+    assert {block.ctypes.data % 1024 for block in blocks} == {0}
