@@ -18,6 +18,9 @@ ip address add 10.77.0.1/24 dev cable0
 ip link set cable0 up
 nsenter --target $second --net sh -c \
     'ip link set lo up; ip address add 10.77.0.2/24 dev cable1; ip link set cable1 up'
+# The kernel can take a second to report the carrier, and MPI passes over a device without one.
+until ip link show cable0 | grep -q 'state UP' &&
+    nsenter --target $second --net ip link show cable1 | grep -q 'state UP'; do sleep 0.05; done
 
 # What mpiexec takes for ssh: options, a host, and a command for that host's shell.
 mkdir bin
