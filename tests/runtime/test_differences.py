@@ -22,20 +22,26 @@ def test_large_second_differences_equal_numpys_bit_for_bit(mesh, axis):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("width", [1, 3, 16, 37])
-def test_the_fused_loop_handles_every_kind_of_edge(dtype, width):
+@pytest.mark.parametrize("leading", [(), (3,)])
+def test_the_fused_loop_handles_every_kind_of_edge(dtype, width, leading):
+    axis = len(leading)
+
+    def shape(length):
+        return (*leading, length) if width == 1 else (*leading, length, width)
+
     for lengths, zeros in itertools.product(
         itertools.product((1, 2, 3, 17, 18, 19, 34, 37), range(3), range(3)),
         itertools.product(range(3), repeat=2),
     ):
-        own, before, after = (sample((3, length, width), dtype, seed) for seed, length in enumerate(lengths))
-        head, tail = (np.zeros((3, count, width), dtype) for count in zeros)
-        expected = np.diff(np.concatenate([head, before, own, after, tail], 1), 2, 1)
-        found = difference(own, before, after, np.full_like(expected, np.nan), n=2, axis=1, zeros=zeros)
+        own, before, after = (sample(shape(length), dtype, seed) for seed, length in enumerate(lengths))
+        head, tail = (np.zeros(shape(count), dtype) for count in zeros)
+        expected = np.diff(np.concatenate([head, before, own, after, tail], axis), 2, axis)
+        found = difference(own, before, after, np.full_like(expected, np.nan), n=2, axis=axis, zeros=zeros)
         np.testing.assert_array_equal(found, expected)
         if sum(zeros) == 2:
             total = sample(own.shape, dtype, seed=3)
-            expected = total - np.diff(np.concatenate([head, own, tail], 1), 2, 1)
-            add_difference(total, own, -1.0, axis=1, zeros=zeros, out=total)
+            expected = total - np.diff(np.concatenate([head, own, tail], axis), 2, axis)
+            add_difference(total, own, -1.0, axis=axis, zeros=zeros, out=total)
             np.testing.assert_array_equal(total, expected)
 
 

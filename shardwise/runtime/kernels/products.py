@@ -1,4 +1,4 @@
-"""Matrix products, each as one BLAS call where it can be."""
+"""Matrix products, each as one call of BLAS or of a fused loop where it can be."""
 
 from __future__ import annotations
 

@@ -67,6 +67,25 @@ def test_all_strides_give_the_same_bits(calls, dtype, tolerance):
     assert all(np.array_equal(first.astype(float), other.astype(float), equal_nan=True) for other in others)
 
 
+@pytest.mark.ranks(3)
+def test_uneven_empty_and_partial_shards(mesh, calls):
+    rng = np.random.default_rng(0)
+    x, y = (rng.integers(-9, 10, shape).astype(np.float32) for shape in ((601, 602), (602, 604)))
+    whole, rows, columns = sw.Replicate(), sw.Shard(0), sw.Shard(1)
+    for left, right in ((rows, whole), (whole, columns), (columns, rows)):
+        found = sw.shard_tensor(x, mesh, [left]) @ sw.shard_tensor(y, mesh, [right])
+        assert np.array_equal(found.numpy(), x @ y)
+    assert len(calls) == 3
+
+    factor = sw.shard_tensor(y, mesh, [whole])
+    terms = sw.from_local(x * (sw.rank() + 1), mesh, [sw.Partial()], shape=x.shape)
+    assert np.array_equal((terms @ factor).numpy(), 6 * x @ y) and len(calls) == 4
+
+    pair = np.stack([x, -x])
+    found = sw.shard_tensor(pair, mesh, [rows]) @ factor
+    assert np.array_equal(found.numpy(), pair @ y) and len(calls) == 4 + (sw.rank() < 2)
+
+
 def test_a_broadcast_factor(calls):
     row, y = sample((399,), np.float32), sample((399, 427), np.float32, seed=1)
     for x in (np.broadcast_to(row, (401, 399)), np.broadcast_to(row[:, None], (399, 399))):

@@ -58,6 +58,7 @@ def _second(
             last = _inner(own, inside - WIDTH, stride, ys, row, start, sign)
             store_full(out, 0, start + next_to_last, _inner(own, next_to_last, stride, ys, row, start, sign))
             store_full(out, 0, start + inside - WIDTH, last)
+        # What lies before and after `inside`, one index of the axis at a time.
         edge = 0 if start else inside
         while edge < len(out):
             for at in range(edge, edge + in_vectors, WIDTH):
