@@ -19,7 +19,7 @@ from shardwise.comm.tiling import (
     shared_regions,
     tiling,
 )
-from shardwise.layout import DistAttr, Shape, TensorSpec, box_shape, part
+from shardwise.layout import DistAttr, Shape, TensorSpec, box_shape, part, resized
 
 # Up to this size, two ranks finish an allreduce sooner by swapping whole terms than halves.
 SWAP_TERMS_BYTES = 2 * 1024**2
@@ -31,12 +31,16 @@ class Transfer:
 
     With `wanted`, the ranks ask for those indices of the source and not for balanced parts, which is how
     slices and shifts move. With `held`, the source's own parts are not the balanced ones.
+
+    With `halo`, a rank leaves out what it holds: its new block joins what it wants before and after its own
+    part of that axis. The layout must stay as it is, and the other axes must be wanted as they are held.
     """
 
     source: TensorSpec
     target: DistAttr
     wanted: Parts | None = None
     held: Parts | None = None
+    halo: int | None = None
 
     def held_shape(self, rank: int) -> Shape:
         return box_shape(tiling(self.source.shape, self.source.attr, self.held).box(rank))
@@ -44,7 +48,8 @@ class Transfer:
     def __str__(self) -> str:
         where = "" if self.target.mesh == self.source.mesh else f" on {self.target.mesh}"
         window = "" if self.wanted is None else f", indices {_summary(self.wanted)}"
-        return f"{self.source} -> {self.target}{where}{window}"
+        halo = "" if self.halo is None else f", halo along axis {self.halo}"
+        return f"{self.source} -> {self.target}{where}{window}{halo}"
 
 
 @dataclass(frozen=True)
@@ -121,7 +126,7 @@ def reshard_cost(source: TensorSpec, target: DistAttr) -> int:
 @lru_cache(maxsize=512)
 def _stages(transfer: Transfer) -> tuple[_Reduce | _Exchange, ...]:
     source, target = transfer.source.attr, transfer.target
-    plain = transfer.wanted is None and transfer.held is None
+    plain = transfer.wanted is None and transfer.held is None and transfer.halo is None
     same_grid = _same_grid(source, target)
     kept = set(target.partial) if same_grid and source.reduction == target.reduction else set()
     owed = tuple(dim for dim in source.partial if dim not in kept and source.mesh.shape[dim] > 1)
@@ -180,6 +185,13 @@ def _names(attr: DistAttr, dims: tuple[int, ...]) -> tuple[str, ...]:
 def _summary(wanted: Parts) -> str:
     axes = (":" if axis is None else f"{axis[0].start}:{axis[-1].stop}:{axis[0].step}" for axis in wanted)
     return f"[{', '.join(axes)}]"
+
+
+def _closed_up(region: Region, axis: int, gap: slice) -> Region:
+    """Where `region` lies once `gap` is cut out of the axis."""
+    cut = region[axis]
+    shift = gap.stop - gap.start if cut.start >= gap.stop else 0
+    return (*region[:axis], slice(cut.start - shift, cut.stop - shift), *region[axis + 1 :])
 
 
 class _Reduce:
@@ -303,6 +315,11 @@ class _Exchange:
                 receives[peer] = shared_regions(before.box(peer), block)[1]
                 received += int(counts[position]) * (peer != rank)
         keep = (sends.pop(rank), receives.pop(rank)) if rank in sends else None
+        shape = None if block is None else box_shape(block)
+        if block is not None and (axis := self.transfer.halo) is not None:
+            gap = shared_regions(before.box(rank), block)[1][axis]
+            receives = {peer: _closed_up(region, axis, gap) for peer, region in receives.items()}
+            keep, shape = None, resized(box_shape(block), axis, len(block[axis]) - (gap.stop - gap.start))
 
         # Peers that want the same region come in a row, so that it is packed once.
         peers = sorted(
@@ -321,7 +338,7 @@ class _Exchange:
             rank=rank,
             messages=tuple(Message(peer, sends.get(peer), receives.get(peer)) for peer in peers),
             keep=keep,
-            shape=None if block is None else box_shape(block),
+            shape=shape,
             reduction=self.fill,
             bytes_received=received * self.transfer.source.dtype.itemsize,
         )

@@ -3,7 +3,7 @@
 from shardwise.layout.attr import DistAttr, PlacementsLike, as_attr
 from shardwise.layout.mesh import ProcessMesh
 from shardwise.layout.placements import Partial, Placement, Replicate, Shard
-from shardwise.layout.spec import Shape, TensorSpec, as_shape, normalize_axes, normalize_axis
+from shardwise.layout.spec import Shape, TensorSpec, as_shape, normalize_axes, normalize_axis, resized
 from shardwise.layout.splits import Box, box_shape, box_slices, part, parts
 
 __all__ = [
@@ -25,4 +25,5 @@ __all__ = [
     "normalize_axis",
     "part",
     "parts",
+    "resized",
 ]

@@ -104,6 +104,10 @@ def as_shape(shape: Any) -> Shape:
     return lengths
 
 
+def resized(shape: Shape, axis: int, length: int) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
 def normalize_axis(axis: Any, ndim: int) -> int:
     try:
         index = operator.index(axis)

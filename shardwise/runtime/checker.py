@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from shardwise.comm.dtypes import REDUCERS, identity, is_inexact
-from shardwise.comm.tiling import tiling
+from shardwise.comm.plan import Transfer
+from shardwise.comm.tiling import shared_regions, tiling
 from shardwise.errors import ArgumentError, DTypeError, LayoutError
 from shardwise.layout import DistAttr, ProcessMesh, TensorSpec, box_slices
 from shardwise.rules import Signature
@@ -145,11 +146,9 @@ class _Simulation:
         for rank in mesh.ranks:
             boxes = [tuple(spec and spec.box(rank) for spec in specs) for specs in (inputs, outputs)]
             operands = list(self.values)
-            for index, array in self.arrays.items():
-                box, window = boxes[0][index], windows.get(index)
-                box = tiling(array.shape, window.target, window.wanted).box(rank) if window else box
+            for index in self.arrays:
                 term = terms[index][mesh.index(rank, inputs[index].attr.partial)]  # type: ignore[union-attr]
-                operands[index] = term[(*box_slices(box), ...)].copy()  # type: ignore[arg-type]
+                operands[index] = _fetched(term, boxes[0][index], windows.get(index), rank)
                 operands[index].flags.writeable = index in self.op.overwrites
             site = {"site": Site(rank, inputs, outputs, *boxes)} if self.op.takes_site else {}
             try:
@@ -166,6 +165,15 @@ class _Simulation:
 
 class _Mismatch(Exception):
     pass
+
+
+def _fetched(whole: np.ndarray, held: Any, window: Transfer | None, rank: int) -> np.ndarray:
+    """The block that a kernel gets on `rank`."""
+    box = tiling(whole.shape, window.target, window.wanted).box(rank) if window else held
+    block = whole[(*box_slices(box), ...)].copy()
+    if window is None or window.halo is None:
+        return block
+    return np.delete(block, shared_regions(held, box)[1][window.halo], window.halo)
 
 
 def _terms(array: np.ndarray, layout: DistAttr, seed: int) -> list[np.ndarray]:

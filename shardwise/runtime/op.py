@@ -102,7 +102,7 @@ class Op:
             if spec is None or target is None or not isinstance(operands[index], TensorSpec):
                 continue
             stored, window = spec.with_attr(spec.attr), windows.get(index)
-            if window is not None and window.source is target:
+            if window is not None and window.source is target and window.halo is None:
                 # Fetch straight from where the elements are, not from where the rule would first put them.
                 transfers.append((index, replace(window, source=stored)))
             else:

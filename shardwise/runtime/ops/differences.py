@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import operator
+from dataclasses import replace
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,15 +13,17 @@ import numpy as np
 from shardwise.comm import buffers
 from shardwise.comm.devices import Array
 from shardwise.comm.plan import Transfer
+from shardwise.comm.tiling import Region
 from shardwise.errors import ArgumentError, ShapeError
-from shardwise.layout import Shape, normalize_axis, parts
+from shardwise.layout import Shape, normalize_axis, parts, resized
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.deferred import defer, is_deferrable, is_unrecorded
 from shardwise.runtime.dispatch import Function, as_tensor, define_op
 from shardwise.runtime.kernels.differences import add_difference, difference
 from shardwise.runtime.op import like_first
-from shardwise.runtime.ops.joining import all_but, concatenate, resized
+from shardwise.runtime.ops.joining import all_but, concatenate
+from shardwise.runtime.ops.moves import moved
 from shardwise.runtime.ops.shapes import broadcast_to
 from shardwise.runtime.ops.windows import fetching
 from shardwise.runtime.registry import implements
@@ -31,7 +35,7 @@ Zeros = tuple[int, int]
 
 def _signature(x: Shape, *_: Shape, n: int, axis: int, zeros: Zeros) -> Signature:
     axes, shape = tuple(range(len(x))), resized(x, axis, max(0, x[axis] + sum(zeros) - n))
-    return Signature((axes,) * 3, (axes,), (shape,), linear=((0, 1, 2),))
+    return Signature((axes, axes), (axes,), (shape,), linear=((0, 1),))
 
 
 def _needed(result: range, n: int, zeros: Zeros) -> range:
@@ -40,40 +44,43 @@ def _needed(result: range, n: int, zeros: Zeros) -> range:
 
 
 def _exchange(inputs: Any, outputs: Any, *, n: int, axis: int, zeros: Zeros) -> dict[int, Transfer]:
-    """The three inputs are one tensor: what a rank holds of it, what lies before that, and what after."""
+    """The two inputs are one tensor: what a rank holds of it, and its halo."""
     x, length = inputs[0], inputs[0].shape[axis]
     cuts = [parts(size, x.attr.part_count(a)) for a, size in enumerate(x.shape)]
     needs = [_needed(part, n, zeros) for part in parts(outputs[0].shape[axis], len(cuts[axis]))]
-    sides = [[(own.start, own.stop), (0, own.start), (own.stop, length)] for own in cuts[axis]]
-
-    def side(number: int) -> Transfer:
-        pairs = zip(needs, (bounds[number] for bounds in sides), strict=True)
-        wanted = [range(max(need.start, low), min(need.stop, high)) for need, (low, high) in pairs]
-        return fetching(x, [*cuts[:axis], wanted, *cuts[axis + 1 :]])
-
-    return {number: side(number) for number in range(3)}
+    wanted = [_within(need, 0, length) for need in needs]
+    if all(want == _within(want, own.start, own.stop) for want, own in zip(wanted, cuts[axis], strict=True)):
+        return {}
+    return {1: replace(fetching(x, [*cuts[:axis], wanted, *cuts[axis + 1 :]]), halo=axis)}
 
 
-def _gradient(g: DistTensor, *_: Any, n: int, axis: int, zeros: Zeros) -> tuple[Any, None, None]:
-    spread = _diff(g, g, g, n=n, axis=axis, zeros=(n - zeros[0], n - zeros[1]))
-    return -spread if n % 2 else spread, None, None
+def _within(indices: range, start: int, stop: int) -> range:
+    return range(max(indices.start, start), min(indices.stop, stop))
+
+
+def _gradient(g: DistTensor, *_: Any, n: int, axis: int, zeros: Zeros) -> tuple[Any, None]:
+    spread = _diff(g, g, n=n, axis=axis, zeros=(n - zeros[0], n - zeros[1]))
+    return -spread if n % 2 else spread, None
 
 
 @define_op("diff", _signature, exchange=_exchange, dtype=like_first, gradient=_gradient)
-def _diff(own: Array, before: Array, after: Array, *, n: int, axis: int, zeros: Zeros, site: Site) -> Array:
-    result = buffers.empty_like(own, site.shape)
+def _diff(held: Array, halo: Array, *, n: int, axis: int, zeros: Zeros, site: Site) -> Array:
+    result = buffers.empty_like(held, site.shape)
     if not result.size:
         return result
-    return difference(own, before, after, result, n=n, axis=axis, zeros=_own_zeros(site, n, axis, zeros))
+    own, before, after, zeros = _sources(site, n, axis, zeros)
+    return difference(held[own], halo[before], halo[after], result, n=n, axis=axis, zeros=zeros)
 
 
 @lru_cache(maxsize=256)
-def _own_zeros(site: Site, n: int, axis: int, zeros: Zeros) -> Zeros:
-    """How many of the zeros this rank's part of the result is computed from."""
-    needed = _needed(site.box[axis], n, zeros)
-    beyond = -needed.start, needed.stop - site.inputs[0].shape[axis]
-    leading, trailing = (min(max(count, 0), len(needed)) for count in beyond)
-    return leading, trailing
+def _sources(site: Site, n: int, axis: int, zeros: Zeros) -> tuple[Region, Region, Region, Zeros]:
+    """What this rank computes from: a region of its block, two of its halo, and so many of the zeros."""
+    needed, held = _needed(site.box[axis], n, zeros), site.input_boxes[0][axis]
+    edges = needed.start, 0, held.start, held.stop, site.inputs[0].shape[axis], needed.stop
+    leading, before, own, after, trailing = (len(_within(needed, *pair)) for pair in pairwise(edges))
+    first, lead = max(needed.start - held.start, 0), [slice(None)] * axis
+    cuts = slice(first, first + own), slice(before), slice(before, before + after)
+    return (*lead, cuts[0]), (*lead, cuts[1]), (*lead, cuts[2]), (leading, trailing)
 
 
 def _sum_signature(y: Shape, x: Shape, _: Shape, *, axis: int, zeros: Zeros) -> Signature:
@@ -82,7 +89,7 @@ def _sum_signature(y: Shape, x: Shape, _: Shape, *, axis: int, zeros: Zeros) -> 
 
 
 def _signed(x: DistTensor, sign: Any, *, axis: int, zeros: Zeros) -> DistTensor:
-    result = _diff(x, x, x, n=sum(zeros), axis=axis, zeros=zeros)
+    result = _diff(x, x, n=sum(zeros), axis=axis, zeros=zeros)
     return result if sign > 0 else -result
 
 
@@ -121,7 +128,10 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
     elif sum(zeros) == n and not spec.attr.dims_mapping[axis] and is_deferrable(spec) and is_unrecorded(a):
         # As in a Laplacian, which sums the differences along all axes.
         return defer(_signed, _add_diff, a, 1.0, {"axis": axis, "zeros": zeros})
-    return _diff(a, a, a, n=min(n, a._spec.shape[axis] + sum(zeros)) or 1, axis=axis, zeros=zeros)
+    if spec.gathered is not None:
+        # A halo comes from the layout that the op sees. Left to the op, each input would be gathered.
+        a = moved(a, spec.gathered, "diff")
+    return _diff(a, a, n=min(n, a._spec.shape[axis] + sum(zeros)) or 1, axis=axis, zeros=zeros)
 
 
 def _count_zeros(end: Any, dtype: np.dtype) -> Any:

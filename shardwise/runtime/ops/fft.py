@@ -12,11 +12,10 @@ import numpy as np
 from shardwise.comm import buffers
 from shardwise.comm.devices import Array, array_module
 from shardwise.errors import ArgumentError, ShapeError
-from shardwise.layout import Shape, normalize_axes, normalize_axis
+from shardwise.layout import Shape, normalize_axes, normalize_axis, resized
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.dispatch import Function
-from shardwise.runtime.ops.joining import resized
 from shardwise.runtime.ops.whole_axes import never_silently_gathered
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor

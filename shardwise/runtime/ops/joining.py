@@ -12,7 +12,7 @@ import numpy as np
 from shardwise.comm import buffers
 from shardwise.comm.devices import Array
 from shardwise.errors import ArgumentError, DTypeError, ShapeError
-from shardwise.layout import Shape, normalize_axes, normalize_axis
+from shardwise.layout import Shape, normalize_axes, normalize_axis, resized
 from shardwise.rules import Signature, register_rule
 from shardwise.runtime.call import Site
 from shardwise.runtime.dispatch import define_op, replicated
@@ -23,10 +23,6 @@ from shardwise.runtime.ops.shapes import expand_dims, moving, ravel, reshape, te
 from shardwise.runtime.ops.windows import Piece, along, assemble, sliced, span, whole
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
-
-
-def resized(shape: Shape, axis: int, length: int) -> Shape:
-    return (*shape[:axis], length, *shape[axis + 1 :])
 
 
 def _is_split(x: DistTensor, axis: int) -> bool:

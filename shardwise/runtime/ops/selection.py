@@ -11,14 +11,14 @@ import numpy as np
 from shardwise.comm import buffers
 from shardwise.comm.devices import Array
 from shardwise.errors import IndexingError, ShapeError
-from shardwise.layout import DistAttr, Shape, normalize_axis, parts
+from shardwise.layout import DistAttr, Shape, normalize_axis, parts, resized
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.dispatch import define_op
 from shardwise.runtime.kernels import picking
 from shardwise.runtime.op import like_first
 from shardwise.runtime.ops.creation import arange, zeros_for
-from shardwise.runtime.ops.joining import concatenate, resized
+from shardwise.runtime.ops.joining import concatenate
 from shardwise.runtime.ops.moves import moved
 from shardwise.runtime.ops.shapes import broadcast_to, moveaxis, ravel, reshape, tensors_of
 from shardwise.runtime.ops.windows import along, sliced
