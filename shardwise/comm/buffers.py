@@ -17,6 +17,10 @@ POOLED_BYTES = 128 * 1024
 _ALIGNMENT = 1024
 
 
+Buffer = tuple[np.ndarray, dict[str, Any]]
+"""Memory, and the array interface of its aligned part."""
+
+
 class _Pool:
     """Idle buffers by size. Idle and lent bytes together stay within the most that was ever lent.
 
@@ -29,11 +33,11 @@ class _Pool:
     REMEMBERED_SIZES = 64
 
     def __init__(self) -> None:
-        self.idle: dict[int, list[tuple[np.ndarray, int]]] = {}
+        self.idle: dict[int, list[Buffer]] = {}
         self.idle_bytes = self.lent_bytes = self.peak_bytes = self.slack_bytes = 0
         self.dropped: deque[int] = deque(maxlen=self.REMEMBERED_SIZES)
 
-    def take(self, nbytes: int) -> tuple[np.ndarray, int]:
+    def take(self, nbytes: int) -> Buffer:
         self.lent_bytes += nbytes
         if nbytes in self.idle:
             return self._pop(nbytes)
@@ -44,15 +48,16 @@ class _Pool:
             self.dropped.append(next(iter(self.idle)))
             self._pop(self.dropped[-1])
         memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
-        return memory, -(-memory.ctypes.data // _ALIGNMENT) * _ALIGNMENT
+        start = -(-memory.ctypes.data // _ALIGNMENT) * _ALIGNMENT
+        return memory, {"data": (start, False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
 
-    def give_back(self, nbytes: int, buffer: tuple[np.ndarray, int]) -> None:
+    def give_back(self, nbytes: int, buffer: Buffer) -> None:
         self.lent_bytes -= nbytes
         if self.idle_bytes + nbytes <= self.IDLE_LIMIT_BYTES:
             self.idle.setdefault(nbytes, []).append(buffer)
             self.idle_bytes += nbytes
 
-    def _pop(self, nbytes: int) -> tuple[np.ndarray, int]:
+    def _pop(self, nbytes: int) -> Buffer:
         buffer = self.idle[nbytes].pop()
         if not self.idle[nbytes]:
             del self.idle[nbytes]
@@ -69,8 +74,7 @@ class _Lease:
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
         self.buffer = self.pool.take(nbytes)
-        data = (self.buffer[1], False)
-        self.__array_interface__ = {"data": data, "shape": (nbytes,), "typestr": "|u1", "version": 3}
+        self.__array_interface__ = self.buffer[1]
 
     def __del__(self) -> None:
         if hasattr(self, "buffer"):

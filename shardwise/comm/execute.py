@@ -98,23 +98,25 @@ def _reduce_scatter(step: Step, block: Array) -> Array:
 
 def _all_reduce(step: Step, block: Array) -> Array:
     assert step.keep is not None
-    term, total = buffers.contiguous(_at(block, step.keep[0])), _empty(step, step.shape)
-    transport = transport_for(step)
+    term = buffers.contiguous(block[step.keep[0]]) if step.shape else block
+    total, transport = _empty(step, step.shape), transport_for(step)
     if transport.offers(step):
         transport.all_reduce(step, term, total)
     elif step.swaps_terms and len(step.group) == 2:
-        transport.exchange(step, [(step.messages[0].peer, term, total)])
-        first, second = (term, total) if step.rank == step.group[0] else (total, term)
-        REDUCERS[step.reduction or "sum"](first, second, out=total)
+        # NumPy is slow to write a single element over an operand.
+        theirs = total if total.size > 1 else _empty(step, step.shape)
+        transport.exchange(step, [(step.messages[0].peer, term, theirs)])
+        first, second = (term, theirs) if step.rank == step.group[0] else (theirs, term)
+        REDUCERS[step.reduction or "sum"](first, second, total)
     elif step.swaps_terms:
         _reduce_into(transport, step, total, term, [(message.peer, term) for message in step.messages])
     else:
         term, flat = term.reshape(-1), total.reshape(-1)
         cuts = [slice(piece.start, piece.stop) for piece in parts(term.size, len(step.group))]
-        theirs = dict(zip(step.group, cuts, strict=True))
-        mine = theirs.pop(step.rank)
-        _reduce_into(transport, step, flat[mine], term[mine], [(p, term[cut]) for p, cut in theirs.items()])
-        transport.exchange(step, [(peer, flat[mine], flat[cut]) for peer, cut in theirs.items()])
+        owned = dict(zip(step.group, cuts, strict=True))
+        mine = owned.pop(step.rank)
+        _reduce_into(transport, step, flat[mine], term[mine], [(p, term[cut]) for p, cut in owned.items()])
+        transport.exchange(step, [(peer, flat[mine], flat[cut]) for peer, cut in owned.items()])
     return total
 
 

@@ -11,6 +11,7 @@ import math
 import zlib
 from collections.abc import Sequence
 from functools import cache
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from shardwise.comm.devices import Array
 from shardwise.comm.log import user_source
 from shardwise.comm.plan import Step
 from shardwise.comm.settings import settings
-from shardwise.comm.waiting import wait
+from shardwise.comm.waiting import Swaps, wait
 from shardwise.comm.world import World, world
 from shardwise.errors import CommError
 
@@ -36,36 +37,27 @@ _MPI_SUMS_CORRECTLY = frozenset(map(np.dtype, ("f4", "f8", "c8", "c16", "i4", "i
 
 class MpiTransport:
     def __init__(self, world: World) -> None:
-        self.world = world
+        self.world, self.watch = world, world.watch
+        self.send, self.receive, self.byte = world.comm.Isend, world.comm.Irecv, world.mpi.BYTE
         self.tags = world.mpi.COMM_WORLD.Get_attr(world.mpi.TAG_UB) + 1
         self.communicators: dict[tuple[int, ...], Any] = {}
 
-    def exchange(self, step: Step, swaps: Sequence[tuple[int, Array | None, Array | None]]) -> None:
-        world = self.world
-        comm, byte, watch, tag = world.comm, world.mpi.BYTE, world.watch, step.digest % self.tags
+    def exchange(self, step: Step, swaps: Swaps) -> None:
+        watch, tag, source = self.watch, step.digest % self.tags, step.transfer.source
         if watch.broken is not None:
             raise CommError(f"no transfer is possible after one was broken off by {watch.broken}")
         if settings.strict:
             tag = (tag + zlib.crc32(user_source().encode(errors="replace"))) % self.tags
-        requests, peers = [], []
-        for peer, _, incoming in swaps:
-            watch.swaps[peer] += 1
-            for piece in self.pieces(incoming):
-                requests.append(comm.Irecv((piece, byte), peer, tag))
-                peers.append(peer)
-        for peer, outgoing, _ in swaps:
-            for piece in self.pieces(outgoing):
-                requests.append(comm.Isend((piece, byte), peer, tag))
-        wait(world, requests, peers, step, tag)
-
-    def pieces(self, array: Array | None) -> Sequence[Any]:
-        """The array as buffers that MPI takes."""
-        if array is None:
-            return (_NOTHING,)
-        if array.nbytes <= MESSAGE_LIMIT_BYTES and array.dtype.isbuiltin == 1:
-            return (array,)
-        flat = _as_bytes(array)
-        return [flat[at : at + MESSAGE_LIMIT_BYTES] for at in range(0, flat.size or 1, MESSAGE_LIMIT_BYTES)]
+        for swap in swaps:
+            watch.swaps[swap[0]] += 1
+        if source.nbytes > MESSAGE_LIMIT_BYTES or source.dtype.isbuiltin != 1:
+            swaps = _in_pieces(swaps)
+        requests = []
+        for peer, outgoing, incoming in swaps:
+            # The message travels while the receive is posted.
+            requests.append(self.send((_NOTHING if outgoing is None else outgoing, self.byte), peer, tag))
+            requests.append(self.receive((_NOTHING if incoming is None else incoming, self.byte), peer, tag))
+        wait(self.world, requests, swaps, step, tag)
 
     def offers(self, step: Step) -> bool:
         if len(step.group) <= DIRECT_GROUP_LIMIT:
@@ -125,6 +117,20 @@ def _largest_buffer_bytes(step: Step) -> int:
     attr = transfer.target if step.kind == "all_gather" else source.attr
     lengths = (-(-length // attr.part_count(axis)) for axis, length in enumerate(source.shape))
     return math.prod(lengths) * source.dtype.itemsize
+
+
+def _in_pieces(swaps: Swaps) -> Swaps:
+    """As bytes, and in several pieces where a message is too long. Both peers cut theirs alike."""
+
+    def pieces(array: Array | None) -> list[Array]:
+        flat = _NOTHING if array is None else _as_bytes(array)
+        return [flat[at : at + MESSAGE_LIMIT_BYTES] for at in range(0, len(flat) or 1, MESSAGE_LIMIT_BYTES)]
+
+    return [
+        (peer, sent, filled)
+        for peer, outgoing, incoming in swaps
+        for sent, filled in zip_longest(pieces(outgoing), pieces(incoming))
+    ]
 
 
 def _as_bytes(array: Array) -> Array:

@@ -7,6 +7,7 @@ from shardwise.comm.devices import Array
 from shardwise.comm.gpu.choice import describe, gpu_transport
 from shardwise.comm.mpi_transport import mpi_transport
 from shardwise.comm.plan import Step
+from shardwise.comm.waiting import Swaps
 
 __all__ = ["Transport", "describe", "transport_for"]
 
@@ -14,7 +15,7 @@ __all__ = ["Transport", "describe", "transport_for"]
 class Transport(Protocol):
     """All arrays are C-contiguous. `exchange` can do everything; the collectives are optional shortcuts."""
 
-    def exchange(self, step: Step, swaps: Sequence[tuple[int, Array | None, Array | None]]) -> None:
+    def exchange(self, step: Step, swaps: Swaps) -> None:
         """For each (peer, outgoing, incoming), send one array and fill the other."""
 
     def offers(self, step: Step) -> bool:

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Sequence
 from typing import Any
 
+from shardwise.comm.devices import Array
 from shardwise.comm.diagnosis import Status, name_ranks
 from shardwise.comm.log import user_source
 from shardwise.comm.plan import Step
 from shardwise.comm.settings import settings
 from shardwise.comm.world import World
 from shardwise.errors import CommError
+
+Swaps = Sequence[tuple[int, Array | None, Array | None]]
+"""For each peer: its rank, the array that goes to it, and the array that it fills."""
 
 _SPINS = range(50)
 
@@ -26,14 +31,14 @@ _FIRST_CHECK_SECONDS = 0.3
 _CHECK_EVERY_SECONDS = 0.05
 
 
-def wait(world: World, requests: list[Any], peers: list[int], step: Step, tag: int = 0) -> None:
-    """Finish `requests`. The first `len(peers)` of them are receives from those ranks, with `tag`."""
+def wait(world: World, requests: list[Any], swaps: Swaps, step: Step, tag: int = 0) -> None:
+    """Finish `requests`: a send and then a receive for each of `swaps`, with `tag`; or a collective."""
     done = world.mpi.Request.Testall
     try:
         for _ in _SPINS:
             if done(requests):
                 return
-        _wait_longer(world, requests, peers, step, tag)
+        _wait_longer(world, requests, swaps, step, tag)
     except BaseException as error:
         world.watch.abandoned += requests
         # The peers may or may not finish this exchange, so a later one could take its messages.
@@ -41,7 +46,7 @@ def wait(world: World, requests: list[Any], peers: list[int], step: Step, tag: i
         raise
 
 
-def _wait_longer(world: World, requests: list[Any], peers: list[int], step: Step, tag: int) -> None:
+def _wait_longer(world: World, requests: list[Any], swaps: Swaps, step: Step, tag: int) -> None:
     done, clock = world.mpi.Request.Testall, time.perf_counter
     eager = _EAGER_SECONDS_ON_SHARED_CORES if world.shares_cores else _EAGER_SECONDS
     next_check = _FIRST_CHECK_SECONDS
@@ -59,9 +64,8 @@ def _wait_longer(world: World, requests: list[Any], peers: list[int], step: Step
             time.sleep(min(waited / 20, _LONGEST_NAP_SECONDS))
         if waited > next_check:
             long_wait = long_wait or _LongWait(world, step, tag)
-            long_wait.check(
-                {p for p, request in zip(peers, requests, strict=False) if not request.Test()}, waited
-            )
+            receives = zip(swaps, requests[1::2], strict=True)
+            long_wait.check({swap[0] for swap, request in receives if not request.Test()}, waited)
             next_check = waited + _CHECK_EVERY_SECONDS
 
 

@@ -188,6 +188,8 @@ def _into_pooled(
 def _without_scalars(kernel: Callable[..., Any], *blocks: Any, **attrs: Any) -> Any:
     """NumPy returns scalars in place of 0-D arrays."""
     result = kernel(*blocks, **attrs)
+    if type(result) is np.ndarray:
+        return result
     if isinstance(result, (tuple, list)):
         return [None if part is None else array_module(part).asarray(part) for part in result]
     return np.asarray(result) if isinstance(result, np.generic) else result

@@ -167,7 +167,7 @@ class _Mismatch(Exception):
     pass
 
 
-def _fetched(whole: np.ndarray, held: Any, window: Transfer | None, rank: int) -> np.ndarray:
+def _fetched(whole: Any, held: Any, window: Transfer | None, rank: int) -> np.ndarray:
     """The block that a kernel gets on `rank`."""
     box = tiling(whole.shape, window.target, window.wanted).box(rank) if window else held
     block = whole[(*box_slices(box), ...)].copy()

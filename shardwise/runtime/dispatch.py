@@ -60,8 +60,8 @@ class Function(Op):
             else:
                 return self(*lift(operands, self.name), layout=layout, **attrs)
         if attrs:
-            key += attrs.items()
-            key += map(type, attrs.values())
+            for name, value in attrs.items():
+                key += name, value, type(value)
         try:
             call = _calls[tuple(key)]
         except (KeyError, TypeError):
@@ -131,8 +131,10 @@ class Function(Op):
 
     def look_up(self, operands: Sequence[Any], layout: DistAttr | None, attrs: dict[str, Any]) -> Call:
         """The Call for these tensors and scalars, without running it."""
-        kinds = [operand._spec if isinstance(operand, DistTensor) else type(operand) for operand in operands]
-        key = (self, layout, *kinds, *attrs.items(), *map(type, attrs.values()))
+        kinds: list[Any] = [o._spec if isinstance(o, DistTensor) else type(o) for o in operands]
+        for name, value in attrs.items():
+            kinds += name, value, type(value)
+        key = (self, layout, *kinds)
         call = _calls.get(key)
         if call is None:
             call = self.work_out([getattr(operand, "_spec", operand) for operand in operands], layout, attrs)

@@ -204,7 +204,7 @@ class DistTensor:
             raise ShapeError(
                 f"only a tensor of one element is a Python scalar, but the shape is {self.shape}"
             )
-        return HANDLERS["numpy"](self, False).item()
+        return HANDLERS["whole"](self, False).item()
 
     def tolist(self) -> Any:
         return self.numpy().tolist()
@@ -276,7 +276,9 @@ class DistTensor:
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         result = HANDLERS["function"](function, args, options)
-        return result if self._spec.nbytes < LARGE_BYTES else HANDLERS["mark"](result, sys._getframe(1))
+        if isinstance(result, DistTensor) and result._spec.nbytes >= LARGE_BYTES:
+            return HANDLERS["mark"](result, sys._getframe(1))
+        return result
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)

@@ -10,6 +10,7 @@ import pytest
 
 from shardwise import DistAttr, ProcessMesh, TensorSpec
 from shardwise.comm.plan import Transfer, plan_transfer, reshard_cost, transfer_cost
+from shardwise.layout import parts
 from tests.simulation import IDENTITIES, REDUCERS, assemble, grid_mesh, scatter
 from tests.support import all_layouts
 
@@ -211,6 +212,29 @@ def test_ranks_can_ask_for_any_strided_indices(window):
         transfer = Transfer(TensorSpec((11, 2), source, float), DistAttr(mesh, [0, -1]), wanted)
         for rank, block in play(transfer, scatter(whole, source))[0].items():
             assert np.array_equal(block, whole[window][rank::3])
+
+
+@pytest.mark.parametrize(("length", "before", "after"), [(13, 1, 1), (13, 0, 2), (7, 4, 3), (2, 1, 1)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_halo_joins_what_lies_on_both_sides_in_one_step(length, before, after, axis):
+    mesh = grid_mesh((2, 3))
+    whole = np.moveaxis(np.arange(5.0 * length).reshape(length, 5), 0, axis)
+
+    def widened(own):
+        return range(max(own.start - before, 0), min(own.stop + after, length))
+
+    for layout in all_layouts(mesh, 2):
+        along = tuple(map(widened, parts(length, layout.part_count(axis))))
+        wanted = (None, along) if axis else (along, None)
+        transfer = Transfer(TensorSpec(whole.shape, layout, float), layout, wanted, halo=axis)
+        blocks, plans = play(transfer, scatter(whole, layout))
+        assert {len(plan) for plan in plans.values()} == {1}
+        assert transfer_cost(transfer) == sum(block.nbytes for block in blocks.values())
+        for rank, block in blocks.items():
+            box = list(layout.box(whole.shape, rank))
+            box[axis] = [index for index in widened(box[axis]) if index not in box[axis]]
+            if not layout.partial:
+                assert np.array_equal(block, whole[np.ix_(*box)])
 
 
 def test_one_rank_of_4096_plans_alone():

@@ -5,7 +5,7 @@ import pytest
 
 import shardwise as sw
 from shardwise.runtime.kernels.cpu.differences import add_difference, difference
-from tests.support import sample
+from tests.support import all_layouts, assert_same, distribute, sample, world_meshes
 
 
 @pytest.mark.ranks(1, 3)
@@ -18,10 +18,42 @@ def test_large_second_differences_equal_numpys_bit_for_bit(mesh, axis):
             result = np.diff(x, 2, axis, prepend=0, append=0)
         assert log.bytes_received <= (2 * array.nbytes // array.shape[axis] if split == axis else 0)
         np.testing.assert_array_equal(result.numpy(), np.diff(array, 2, axis, prepend=0, append=0))
+        assert len(log.events) == (split == axis and mesh.size() > 1)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("length", [1, 3, 9])
+def test_halos_that_span_several_ranks_or_none(length):
+    array = sample((length, 3))
+    ends = [{}, {"prepend": 0}, {"append": 0}, {"prepend": 0, "append": 0}]
+    for mesh in world_meshes():
+        for layout, n, given in itertools.product(all_layouts(mesh, 2), (1, 2, 5), ends):
+            assert_same(np.diff(distribute(array, layout), n, 0, **given), np.diff(array, n, 0, **given))
+
+
+@pytest.mark.ranks(4)
+def test_a_fully_sharded_parameter_is_gathered_once():
+    mesh, array = sw.init_mesh((2, 2), ("dp", "tp")), sample((8, 6))
+    w = sw.shard_tensor(array, mesh, {"tp": sw.Shard(0)}, requires_grad=True)
+    sw.nn.fully_shard([w])
+    with sw.comm_log() as log:
+        result = np.diff(w, 2, 0, prepend=0, append=0)
+    assert log.counts == {"all_gather": 1, "all_to_all": 1}
+    assert_same(result, np.diff(array, 2, 0, prepend=0, append=0))
+    (result * array).sum().backward()
+    assert_same(w.grad, np.diff(array, 2, 0, prepend=0, append=0))
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.float32, np.float64])
+def test_ends_that_are_equal_numbers_keep_their_own_dtypes(mesh, dtype):
+    array = np.array([1, 0, 0, 1, 1], dtype)
+    x = sw.shard_tensor(array, mesh, [sw.Shard(0)])
+    for end in (False, 0, 0.0, np.float32(0), np.int8(0), 0j, 1, np.nan, [0], np.zeros(())):
+        assert_same(np.diff(x, prepend=end), np.diff(array, prepend=end))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("width", [1, 3, 16, 37])
+@pytest.mark.parametrize("width", [1, 3, 16, 37, 128, 133])
 @pytest.mark.parametrize("leading", [(), (3,)])
 def test_the_fused_loop_handles_every_kind_of_edge(dtype, width, leading):
     axis = len(leading)

@@ -16,9 +16,9 @@ import numpy as np
 
 from shardwise.comm.devices import Array, cupy_major_version, module_for
 from shardwise.comm.dtypes import HALF_FLOATS
-from shardwise.comm.gpu.through_mpi import Swaps
 from shardwise.comm.mpi_transport import mpi_transport
 from shardwise.comm.plan import Step
+from shardwise.comm.waiting import Swaps
 
 _ID_BYTES = 128
 # NCCL has no other dtypes, and only its sum and product follow NumPy: max and min need not keep NaN.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
 from functools import cache
 from typing import Any, NoReturn
 
@@ -12,9 +11,8 @@ import numpy as np
 from shardwise.comm.devices import Array, module_for
 from shardwise.comm.mpi_transport import mpi_transport
 from shardwise.comm.plan import Step
+from shardwise.comm.waiting import Swaps
 from shardwise.comm.world import world
-
-Swaps = Sequence[tuple[int, Array | None, Array | None]]
 
 
 @cache

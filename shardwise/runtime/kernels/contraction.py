@@ -74,8 +74,6 @@ class _Plan:
     axes: tuple[int, ...]
     is_streamed: bool
     """No element is used twice and folding would not give one long dot product, so BLAS cannot help."""
-    is_flat: bool
-    """Both operands have the same axes in the same order, which is that of their memory."""
 
 
 @lru_cache(maxsize=1024)
@@ -97,8 +95,13 @@ def _plan(equation: str, x_shape: Shape, x_strides: Shape, y_shape: Shape, y_str
     made = batch + rows + columns
     shape = (*map(x.length, batch + rows), *map(y.length, columns))
     is_streamed = not inner or (not rows + columns and (bool(batch) or left.copies or right.copies))
-    is_flat = x.term == y.term and x.merges(x.term) and y.merges(y.term)
-    return _Plan(swapped, left, right, shape, tuple(map(made.index, out)), is_streamed, is_flat)
+    return _Plan(swapped, left, right, shape, tuple(map(made.index, out)), is_streamed)
+
+
+@lru_cache(maxsize=1024)
+def _is_dot(equation: str, x_dtype: np.dtype, y_dtype: np.dtype) -> bool:
+    x_term, y_term, out = equation.replace("->", ",").split(",")
+    return x_term == y_term and not out and x_dtype == y_dtype and x_dtype.itemsize > 2
 
 
 def contract(x: Array, y: Array, *, equation: str) -> Array:
@@ -106,12 +109,13 @@ def contract(x: Array, y: Array, *, equation: str) -> Array:
 
     The result may be a transposed view.
     """
+    are_dense = type(x) is np.ndarray and x.flags.c_contiguous and y.flags.c_contiguous
+    if are_dense and _is_dot(equation, x.dtype, y.dtype):
+        return np.asarray(x.ravel().dot(y.ravel()))
     plan = _plan(equation, x.shape, x.strides, y.shape, y.strides)
     dtype = x.dtype if x.dtype == y.dtype else np.result_type(x.dtype, y.dtype)
     if plan.is_streamed and x.dtype not in HALF_FLOATS and y.dtype not in HALF_FLOATS:
         return array_module(x).einsum(equation, x, y)
-    if not plan.shape and type(x) is np.ndarray and x.itemsize > 2 and plan.is_flat and x.dtype == y.dtype:
-        return np.asarray(np.dot(x.ravel(), y.ravel()))
     if plan.swapped:
         x, y = y, x
     return products.product(plan.left(x), plan.right(y), dtype=dtype).reshape(plan.shape).transpose(plan.axes)

@@ -12,6 +12,8 @@ import importlib.util
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
+import numpy as np
+
 from shardwise.comm.devices import device_of
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -34,16 +36,14 @@ def tunable(plain: Any = None, /, *, work: Callable[..., int] | None = None) -> 
         return functools.partial(tunable, work=work)
 
     @functools.wraps(plain)
-    def kernel(first: Any, /, *blocks: Any, **attrs: Any) -> Any:
-        device = device_of(first)
-        if (
-            device != "cpu"
-            or (work(first, *blocks) if work else getattr(first, "size", 0)) >= TUNED_FROM_ELEMENTS
-        ):
+    def kernel(*blocks: Any, **attrs: Any) -> Any:
+        first = blocks[0]
+        device = "cpu" if type(first) is np.ndarray else device_of(first)
+        if device != "cpu" or (work(*blocks) if work else getattr(first, "size", 0)) >= TUNED_FROM_ELEMENTS:
             twin = _twin(plain, device)
-            if twin is not None and (result := twin(first, *blocks, **attrs)) is not NotImplemented:
+            if twin is not None and (result := twin(*blocks, **attrs)) is not NotImplemented:
                 return result
-        return plain(first, *blocks, **attrs)
+        return plain(*blocks, **attrs)
 
     return kernel
 

@@ -15,11 +15,11 @@ from shardwise.comm.devices import Array
 from shardwise.comm.plan import Transfer
 from shardwise.comm.tiling import Region
 from shardwise.errors import ArgumentError, ShapeError
-from shardwise.layout import Shape, normalize_axis, parts, resized
+from shardwise.layout import Shape, TensorSpec, normalize_axis, parts, resized
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.deferred import defer, is_deferrable, is_unrecorded
-from shardwise.runtime.dispatch import Function, as_tensor, define_op
+from shardwise.runtime.dispatch import SCALAR_TYPES, Function, as_tensor, define_op
 from shardwise.runtime.kernels.differences import add_difference, difference
 from shardwise.runtime.op import like_first
 from shardwise.runtime.ops.joining import all_but, concatenate
@@ -120,24 +120,29 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
     if not spec.shape:
         raise ShapeError("diff needs a tensor with at least one axis")
     axis = normalize_axis(axis, len(spec.shape))
-    zeros = _count_zeros(prepend, spec.dtype), _count_zeros(append, spec.dtype)
-    if None in zeros:
+    are_numbers = type(prepend) in SCALAR_TYPES and type(append) in SCALAR_TYPES
+    if not are_numbers or not (plan := _between_zeros(spec, n, axis, prepend, append)):
         flat = resized(spec.shape, axis, 1)
         given = [as_tensor(part, a) for part in (prepend, a, append) if part is not None]
-        a, zeros = concatenate([x if x.ndim else broadcast_to(x, flat) for x in given], axis), (0, 0)
-    elif sum(zeros) == n and not spec.attr.dims_mapping[axis] and is_deferrable(spec) and is_unrecorded(a):
+        return diff(concatenate([x if x.ndim else broadcast_to(x, flat) for x in given], axis), n, axis)
+    n, zeros, is_term = plan
+    if is_term and is_unrecorded(a):
         # As in a Laplacian, which sums the differences along all axes.
         return defer(_signed, _add_diff, a, 1.0, {"axis": axis, "zeros": zeros})
     if spec.gathered is not None:
         # A halo comes from the layout that the op sees. Left to the op, each input would be gathered.
         a = moved(a, spec.gathered, "diff")
-    return _diff(a, a, n=min(n, a._spec.shape[axis] + sum(zeros)) or 1, axis=axis, zeros=zeros)
+    return _diff(a, a, n=n, axis=axis, zeros=zeros)
 
 
-def _count_zeros(end: Any, dtype: np.dtype) -> Any:
-    """1 for a plain 0 that leaves the dtype as it is, 0 for no end, and None for any other."""
-    if end is None:
-        return 0
-    if type(end) is not dtype.type and not (np.isscalar(end) and np.can_cast(np.asarray(end).dtype, dtype)):
+@lru_cache(maxsize=256, typed=True)
+def _between_zeros(spec: TensorSpec, n: int, axis: int, *ends: Any) -> tuple[int, Zeros, bool] | None:
+    """The order, the zeros, and whether a sum can compute the result in its own pass.
+
+    None unless each end is absent, or a 0 that leaves the dtype as it is.
+    """
+    if any(end is not None and (end != 0 or not np.can_cast(type(end), spec.dtype)) for end in ends):
         return None
-    return 1 if end == 0 else None
+    leading, trailing = (int(end is not None) for end in ends)
+    is_term = leading + trailing == n and not spec.attr.dims_mapping[axis] and is_deferrable(spec)
+    return min(n, spec.shape[axis] + leading + trailing) or 1, (leading, trailing), is_term

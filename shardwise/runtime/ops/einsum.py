@@ -129,7 +129,8 @@ def inner(a: Any, b: Any) -> DistTensor:
 
 @implements(np.vdot)
 def vdot(a: Any, b: Any) -> DistTensor:
-    a, b = _tensors((a, b), "vdot")
+    if type(a) is not DistTensor or type(b) is not DistTensor:
+        a, b = _tensors((a, b), "vdot")
     spec = a._spec
     if spec.shape != b._spec.shape:
         if a.size != b.size:

@@ -77,12 +77,19 @@ def reduced(x: DistTensor, cause: str) -> DistTensor:
     return moved(x, x._spec.attr.reduced(), cause)
 
 
+@implements("whole")
+def _whole_on_host(x: DistTensor, everywhere: bool) -> np.ndarray:
+    """It may be the tensor's own memory."""
+    require_values("reading a tensor (numpy(), item(), float(), `if`)")
+    block = run_steps(_steps_to_whole(x._spec, everywhere), x._block, "numpy")
+    return block if x._spec.device == "cpu" else to_device(block, "cpu")  # type: ignore[return-value]
+
+
 @implements("numpy")
 def _whole_value(x: DistTensor, everywhere: bool) -> np.ndarray:
-    require_values("reading a tensor (numpy(), item(), float(), `if`)")
-    blocks: list[Any] = [run_steps(_steps_to_whole(x._spec, bool(everywhere)), x._block, "numpy")]
+    blocks = [_whole_on_host(x, bool(everywhere))]
     if x._spec.device != "cpu":
-        return to_device(blocks[0], "cpu")
+        return blocks[0]
     if blocks[0].nbytes < OVERWRITTEN_FROM_BYTES or not buffers.is_exclusive(blocks, 0):
         return blocks[0].copy()
     return blocks[0]

@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from shardwise.comm.buffers import contiguous
 from shardwise.comm.devices import Array
 from shardwise.runtime.kernels.cpu.jit import compiled, inlined
 from shardwise.runtime.kernels.cpu.lanes import WIDTH, load_full, read_ahead, store_full, zeros_like
-from shardwise.runtime.kernels.cpu.operands import matrix
+
+_BAND = 4
+_BANDED_FROM = 8 * WIDTH
 
 
 @inlined
@@ -32,31 +35,67 @@ def _elements(before: Array, own: Array, after: Array, at: int, zeros: Any) -> A
 
 
 @inlined
-def _inner(own: Array, at: int, stride: int, ys: Array, row: int, start: int, sign: float) -> Any:
+def _inner(own: Array, at: int, stride: int, ys: Array, y_start: int, sign: float) -> Any:
     centre = load_full(own, 0, at + stride)
     values = (load_full(own, 0, at + 2 * stride) - centre) - (centre - load_full(own, 0, at))
-    return values if ys is None else load_full(ys, row, start + at) + sign * values
+    return values if ys is None else load_full(ys, 0, y_start + at) + sign * values
+
+
+@inlined
+def _in_bands(out: Array, own: Array, stride: int, start: int, inside: int) -> int:
+    """Several indices of the axis at a time, which halves the loads. Returns how many elements it wrote."""
+    done = inside // (_BAND * stride) * (_BAND * stride)
+    for band in range(0, done, _BAND * stride):
+        for column in range(0, stride, WIDTH):
+            at = band + min(column, stride - WIDTH)
+            middles = load_full(own, 0, at + stride)
+            slopes = middles - load_full(own, 0, at)
+            for _ in range(_BAND):
+                read_ahead(own, at + 2 * stride)
+                read_ahead(out, start + at)
+                highs = load_full(own, 0, at + 2 * stride)
+                store_full(out, 0, start + at, (highs - middles) - slopes)
+                middles, slopes, at = highs, highs - middles, at + stride
+    return done
 
 
 @compiled
 def _second(
-    outs: Array, owns: Array, befores: Array, afters: Array, stride: int, start: int, ys: Array, sign: float
+    outs: Array,
+    owns: Array,
+    befores: Array,
+    afters: Array,
+    length: int,
+    stride: int,
+    leading: int,
+    ys: Array,
+    sign: float,
 ) -> None:
-    """Each of `owns` begins at `start` of the joined row. With `ys`, the result is added to those."""
-    inside = owns.shape[1] - 2 * stride
+    """The arrays are flat. The axis has `length` in `owns`, and `leading` indices lie before those.
+
+    With `ys`, the result is added to them.
+    """
+    rows, start = len(owns) // (length * stride), leading * stride
+    out_rows, own_rows = outs.reshape(rows, -1), owns.reshape(rows, -1)
+    before_rows, after_rows = befores.reshape(rows, -1), afters.reshape(rows, -1)
+    inside = (length - 2) * stride
     inside = inside if inside >= WIDTH else 0
     next_to_last, in_vectors = (inside // WIDTH - 1) * WIDTH, stride // WIDTH * WIDTH
     zeros = zeros_like(owns)
-    for row in range(len(outs)):
-        out, own, before, after = outs[row], owns[row], befores[row], afters[row]
+    for row in range(rows):
+        out, own, before, after = out_rows[row], own_rows[row], before_rows[row], after_rows[row]
+        y_at = row * len(out)
         if inside:
-            for at in range(0, next_to_last, WIDTH):
+            done = _in_bands(out, own, stride, start, inside) if ys is None and stride >= _BANDED_FROM else 0
+            for at in range(done, next_to_last, WIDTH):
                 read_ahead(own, at + 2 * stride)
                 read_ahead(out, at + start)
-                store_full(out, 0, start + at, _inner(own, at, stride, ys, row, start, sign))
+                store_full(out, 0, start + at, _inner(own, at, stride, ys, y_at + start, sign))
             # The last two vectors overlap, so both are read before `out`, which may be y, changes.
-            last = _inner(own, inside - WIDTH, stride, ys, row, start, sign)
-            store_full(out, 0, start + next_to_last, _inner(own, next_to_last, stride, ys, row, start, sign))
+            last = _inner(own, inside - WIDTH, stride, ys, y_at + start, sign)
+            store_full(
+                out, 0, start + next_to_last, _inner(own, next_to_last, stride, ys, y_at + start, sign)
+            )
             store_full(out, 0, start + inside - WIDTH, last)
         # What lies before and after `inside`, one index of the axis at a time.
         edge = 0 if start else inside
@@ -66,13 +105,13 @@ def _second(
                 middles = _elements(before, own, after, at - start + stride, zeros)
                 highs = _elements(before, own, after, at - start + 2 * stride, zeros)
                 values = (highs - middles) - (middles - lows)
-                store_full(out, 0, at, values if ys is None else load_full(ys, row, at) + sign * values)
+                store_full(out, 0, at, values if ys is None else load_full(ys, 0, y_at + at) + sign * values)
             for at in range(edge + in_vectors, edge + stride):
                 low = _element(before, own, after, at - start)
                 middle = _element(before, own, after, at - start + stride)
                 high = _element(before, own, after, at - start + 2 * stride)
                 value = (high - middle) - (middle - low)
-                out[at] = value if ys is None else ys[row, at] + own.dtype.type(sign) * value
+                out[at] = value if ys is None else ys[y_at + at] + own.dtype.type(sign) * value
             edge += stride + (inside if edge + stride == start else 0)
 
 
@@ -81,9 +120,9 @@ def difference(
 ) -> Any:
     if n != 2 or own.dtype.char not in "fd":
         return NotImplemented
-    stride = math.prod(own.shape[axis + 1 :])
-    blocks = [matrix(block, axis) for block in (out, own, before, after)]
-    _second(*blocks, stride, (zeros[0] + before.shape[axis]) * stride, None, 1.0)
+    shape, leading = own.shape, zeros[0] + before.shape[axis]
+    blocks = out.ravel(), contiguous(own).ravel(), before.ravel(), after.ravel()
+    _second(*blocks, shape[axis], math.prod(shape[axis + 1 :]), leading, None, 1.0)
     return out
 
 
@@ -92,6 +131,7 @@ def add_difference(
 ) -> Any:
     if sum(zeros) != 2 or x.dtype.char not in "fd" or out is None or out is x:
         return NotImplemented
-    xs, stride = matrix(x, axis), math.prod(x.shape[axis + 1 :])
-    _second(matrix(out, axis), xs, xs[:, :0], xs[:, :0], stride, zeros[0] * stride, matrix(y, axis), sign)
+    shape, xs, ys = x.shape, contiguous(x).ravel(), contiguous(y).ravel()
+    nothing = xs[:0]
+    _second(out.ravel(), xs, nothing, nothing, shape[axis], math.prod(shape[axis + 1 :]), zeros[0], ys, sign)
     return out

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
@@ -33,7 +34,10 @@ def _add_while_finite(out: Array, y: Array, x: Array, factor: float) -> int:
 
 
 def add_scaled(y: Array, x: Array, factor: Any, *, out: Array = None) -> Any:
-    if out is None or not (x.flags.c_contiguous and y.flags.c_contiguous) or np.geterr()["under"] != "ignore":
+    if out is None or not (x.flags.c_contiguous and y.flags.c_contiguous):
+        return NotImplemented
+    # NumPy keeps its error state in a context variable, and is slow to report it.
+    if copy_context() and np.geterr()["under"] != "ignore":
         return NotImplemented
     totals, ys, xs = out.ravel(), y.ravel(), x.ravel()
     done = _add_while_finite(totals, ys, xs, y.dtype.type(factor))
