@@ -12,8 +12,6 @@ from shardwise.runtime.tensor import DistTensor
 
 # Those that touch the most bytes; more would only slow a search.
 MOST_FAMILIES = 12
-# These gather an axis that their rule keeps whole. Others, such as softmax, have a split form for it.
-_GATHERING = ("attention", "layer_norm", "rms_norm")
 
 Axis = tuple[Value, int]
 
@@ -86,6 +84,6 @@ def find_families(trace: Trace) -> list[Family]:
 def _gathered_axes(trace: Trace) -> Iterator[Axis]:
     """Splitting parameters along these would only make a worse form of full sharding."""
     for node in trace.program.nodes:
-        if node.name in _GATHERING:
+        if node.call.op.effort.gathers:
             for value, factors in zip(node.operands, node.signature().inputs, strict=False):
                 yield from ((value, axis) for axis, factor in enumerate(factors or ()) if factor is None)

@@ -6,23 +6,23 @@ import math
 from collections import Counter
 from functools import lru_cache
 
+from shardwise.comm.dtypes import working_dtype
 from shardwise.comm.log import CommEvent
 from shardwise.comm.plan import Step, plan_transfer
 from shardwise.graph.executor import reusable
 from shardwise.graph.program import Node, Program, Value
 from shardwise.layout import Shape, TensorSpec
 from shardwise.runtime.call import Call
-
-_PRODUCTS = frozenset({"matmul", "einsum", "linear", "fused_linear_param_grad_add"})
-_STRIDED_VIEWS = frozenset({"transpose", "slice", "split", "unstack", "spread", "broadcast_to", "diagonal"})
-_DENSE_VIEWS = frozenset({"reshape", "unpack", "relabel"})
-_ATTENTION = {"attention": (2, 1), "attention_grad": (5, 3), "attention_mask_grad": (2, 3)}
-"""How many matrix products the kernel takes, and how many blocks of scores it holds at once."""
+from shardwise.runtime.effort import Specs
 
 
 @lru_cache(maxsize=16384)
 def _local_shape(spec: TensorSpec, rank: int) -> Shape:
     return spec.local_shape(rank) if rank in spec.mesh else (0,) * max(spec.ndim, 1)
+
+
+def _local_shapes(specs: Specs, rank: int) -> list[Shape]:
+    return [_local_shape(spec, rank) for spec in specs if spec]
 
 
 def block_bytes(spec: TensorSpec, rank: int) -> int:
@@ -45,7 +45,6 @@ def events(program: Program, rank: int) -> list[CommEvent]:
 
 
 def flops(program: Program, rank: int) -> int:
-    """Two for each term of a product; for other ops, one for each element of the largest block."""
     examples = {node.call: node for node in program.nodes}
     counts = Counter(node.call for node in program.nodes)
     return sum(count * _flops(examples[call], rank) for call, count in counts.items())
@@ -58,37 +57,15 @@ def touched_bytes(program: Program, rank: int) -> int:
 
 
 def _touched_bytes(call: Call, rank: int) -> int:
-    if _only_moves(call):
-        return 0
-    specs = (call.ready[0], call.output) if call.op.name == "embedding" else call.ready + call.outputs
-    return sum(block_bytes(spec, rank) for spec in specs if spec)
-
-
-def _only_moves(call: Call) -> bool:
-    return call.op.name == "reshard" or call.op.name in _STRIDED_VIEWS or call.op.name in _DENSE_VIEWS
+    return sum(block_bytes(spec, rank) for spec in call.op.effort.touched(call.ready, call.outputs) if spec)
 
 
 def _flops(node: Node, rank: int) -> int:
-    call, name = node.call, node.call.op.name
-    if _only_moves(call) or rank not in call.output.mesh:
+    call = node.call
+    if rank not in call.output.mesh:
         return 0
-    shapes = [_local_shape(spec, rank) for spec in call.ready if spec]
-    if name in _ATTENTION:
-        return 2 * _ATTENTION[name][0] * _score_count(call, rank) * shapes[0][3]
-    if name in _PRODUCTS:
-        lengths: dict[object, int] = {}
-        for factors, shape in zip(node.signature().inputs[:2], shapes, strict=False):
-            lengths.update(zip(factors or (), shape, strict=True))
-        return 2 * math.prod(lengths.values())
-    if name.startswith("embedding"):
-        return math.prod(_local_shape(call.output, rank) if name == "embedding" else shapes[1])
-    return max(map(math.prod, shapes + [_local_shape(value.spec, rank) for value in node.results]))
-
-
-def _score_count(call: Call, rank: int) -> int:
-    queries, keys = call.ready[:2]
-    assert queries is not None and keys is not None
-    return math.prod(_local_shape(queries, rank)[:3]) * keys.shape[2]
+    inputs, outputs = _local_shapes(call.ready, rank), _local_shapes(call.outputs, rank)
+    return call.op.effort.flops(inputs, outputs, node.signature())
 
 
 class _Buffer:
@@ -131,20 +108,19 @@ def peak_bytes(program: Program, rank: int, replaced: dict[Value, TensorSpec]) -
 
 def _view_kind(node: Node, rank: int, strided: set[Value]) -> str | None:
     """Whether the results are views of the first operand, and if so whether they are dense."""
-    steps, name = _steps(node.call, rank), node.call.op.name
-    if any(step.kind != "local" or step.reduction for step in steps):
+    view = node.call.op.effort.view
+    if any(step.kind != "local" or step.reduction for step in _steps(node.call, rank)):
         return None
-    if name in _STRIDED_VIEWS or (node.is_reshard and node.is_implicit):
-        return "strided"
-    return "dense" if name in _DENSE_VIEWS and node.operands[0] not in strided else None
+    return None if view == "dense" and node.operands[0] in strided else view
 
 
 @lru_cache(maxsize=16384)
 def _scratch_bytes(call: Call, rank: int) -> int:
     """What a call holds only while it runs."""
-    if call.op.name in _ATTENTION and rank in call.output.mesh:
-        return _ATTENTION[call.op.name][1] * _score_count(call, rank) * max(call.output.dtype.itemsize, 4)
     scratch = 0
+    if rank in call.output.mesh:
+        elements = call.op.effort.scratch_elements(_local_shapes(call.ready, rank))
+        scratch = elements * working_dtype(call.output.dtype).itemsize
     for step in _steps(call, rank):
         made = math.prod(step.shape or ()) * step.transfer.source.dtype.itemsize
         ranks = len(step.group)

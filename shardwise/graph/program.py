@@ -14,6 +14,7 @@ from shardwise.errors import UsageError
 from shardwise.layout import DistAttr, TensorSpec
 from shardwise.rules import Signature
 from shardwise.runtime.call import Call
+from shardwise.runtime.effort import ELEMENTWISE, STRIDED_VIEW, Effort
 from shardwise.runtime.op import OPS, Op
 from shardwise.runtime.ops.matmul import fused_op
 from shardwise.runtime.ops.moves import reshard_op
@@ -168,15 +169,15 @@ def _described(transfer: Transfer) -> list[str]:
     ]
 
 
-def internal_op(name: str, kernel: Callable[..., Any]) -> Op:
+def internal_op(name: str, kernel: Callable[..., Any], effort: Effort = ELEMENTWISE) -> Op:
     """An op that only passes emit, with the specs already worked out. It has no entry in the registry."""
     op = copy.copy(reshard_op)
-    op.name, op.kernel = name, kernel
+    op.name, op.kernel, op.effort = name, kernel, effort
     return op
 
 
 # An operand on its way into an op may stay a view of a larger block; the result of `reshard` may not.
-_operand_reshard = internal_op("reshard", lambda block, cause: block)
+_operand_reshard = internal_op("reshard", lambda block, cause: block, STRIDED_VIEW)
 
 
 def local_node(

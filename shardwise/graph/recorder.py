@@ -14,6 +14,7 @@ from shardwise.graph.program import Node, Value, expand, internal_op, local_node
 from shardwise.graph.trees import flatten, unflatten
 from shardwise.layout import TensorSpec
 from shardwise.runtime.call import Call
+from shardwise.runtime.effort import DENSE_VIEW
 from shardwise.runtime.mode import mode, switched
 from shardwise.runtime.tape import Slot, is_remembering
 from shardwise.runtime.tensor import DistTensor
@@ -21,7 +22,7 @@ from shardwise.runtime.tensor import DistTensor
 _BLOCK, _GRAD = vars(DistTensor)["_block"], vars(Slot)["grad"]
 _UNSET = object()
 
-_relabel = internal_op("relabel", lambda block: block)
+_relabel = internal_op("relabel", lambda block: block, DENSE_VIEW)
 
 
 @dataclass(eq=False)

@@ -17,6 +17,7 @@ from shardwise.rules import Rule, Signature, register_rule
 from shardwise.rules.rule import SignatureFunction, common_mesh
 from shardwise.rules.solver import layouts, pin, solve
 from shardwise.runtime.call import Call
+from shardwise.runtime.effort import ELEMENTWISE, Effort
 
 OPS: dict[str, Op] = {}
 
@@ -49,6 +50,8 @@ class Op:
         is for an op that no layout makes local. Given the specs that the rule chose, it returns for some
         inputs a Transfer that fetches the elements each rank needs. If its source has another shape than
         the input, it describes the leading elements of each block.
+    effort
+        is what the kernel costs, for planning.
     """
 
     def __init__(
@@ -63,6 +66,7 @@ class Op:
         exchange: Exchange | None = None,
         overwrites: tuple[int, ...] = (),
         takes_out: bool = False,
+        effort: Effort = ELEMENTWISE,
         **signature_fields: Any,
     ) -> None:
         self.name = name
@@ -74,6 +78,7 @@ class Op:
         self.exchange = exchange
         self.overwrites = overwrites
         self.takes_out = takes_out
+        self.effort = effort
         self.takes_site = inspect.isfunction(kernel) and "site" in inspect.signature(kernel).parameters
         OPS[name] = self
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -19,6 +19,7 @@ from shardwise.layout.splits import parts
 from shardwise.rules import Signature
 from shardwise.runtime.call import Call, Site
 from shardwise.runtime.dispatch import Function, as_tensor, lift
+from shardwise.runtime.effort import Effort
 from shardwise.runtime.kernels import attention as kernels
 from shardwise.runtime.op import like_first, promoted
 from shardwise.runtime.ops.activations import as_float, check_dropout, survivors
@@ -175,8 +176,29 @@ def _wide(q: Array, *_: Any, **__: Any) -> np.dtype:
     return working_dtype(q.dtype)
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Scoring(Effort):
+    """A kernel that takes so many matrix products, and holds so many blocks of scores at once."""
+
+    products: int
+    blocks: int
+
+    def flops(self, inputs: Sequence[Shape], outputs: Sequence[Shape], signature: Signature) -> int:
+        queries, keys = inputs[:2]
+        return 2 * self.products * math.prod(queries) * keys[2]
+
+    def scratch_elements(self, inputs: Sequence[Shape]) -> int:
+        queries, keys = inputs[:2]
+        return self.blocks * math.prod(queries[:3]) * keys[2]
+
+
 _inputs_gradient = _Gradient(
-    "attention_grad", _gradient_signature, _gradient_kernel, dtype=_wide, exchange=_fetch_heads
+    "attention_grad",
+    _gradient_signature,
+    _gradient_kernel,
+    dtype=_wide,
+    exchange=_fetch_heads,
+    effort=_Scoring(products=5, blocks=3),
 )
 _mask_gradient = Function(
     "attention_mask_grad",
@@ -184,6 +206,7 @@ _mask_gradient = Function(
     _scores_gradient_kernel,
     dtype=_wide,
     exchange=_fetch_heads,
+    effort=_Scoring(products=2, blocks=3),
 )
 
 
@@ -204,6 +227,7 @@ _attention = Function(
     saves=(0, 1, 2, 3, 4),
     dtype=like_first,
     exchange=_fetch_heads,
+    effort=_Scoring(products=2, blocks=1, gathers=True),
 )
 
 

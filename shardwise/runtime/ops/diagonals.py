@@ -12,6 +12,7 @@ from shardwise.layout import Shape, normalize_axes
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.dispatch import define_op
+from shardwise.runtime.effort import STRIDED_VIEW
 from shardwise.runtime.op import like_first
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
@@ -39,7 +40,14 @@ def _diagonal_gradient(g: DistTensor, *_: Any, **axes: Any) -> tuple[DistTensor]
     return (_embed_diagonal(g, **axes),)
 
 
-@define_op("diagonal", _diagonal_signature, dtype=like_first, saves=(), gradient=_diagonal_gradient)
+@define_op(
+    "diagonal",
+    _diagonal_signature,
+    dtype=like_first,
+    saves=(),
+    gradient=_diagonal_gradient,
+    effort=STRIDED_VIEW,
+)
 def _diagonal(x: Array, *, split: int, whole: int, site: Site) -> Array:
     return x.diagonal(site.box[-1].start, split, whole).copy()
 

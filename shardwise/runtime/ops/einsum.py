@@ -14,6 +14,7 @@ from shardwise.errors import DTypeError, ShapeError
 from shardwise.layout import Shape, normalize_axes
 from shardwise.rules import Signature
 from shardwise.runtime.dispatch import SCALAR_TYPES, Function, lift
+from shardwise.runtime.effort import PRODUCT
 from shardwise.runtime.equations import LETTERS, Simplification, from_sublists, plan_einsum
 from shardwise.runtime.kernels import contraction
 from shardwise.runtime.op import like_first, promoted
@@ -47,7 +48,9 @@ def _matrix_order(left: str, right: str, out: str) -> tuple[int, ...] | None:
     return tuple(sorted(range(len(out)), key=lambda axis: (sides[axis] != 0, sides[axis] == sides[-1])))
 
 
-_contract = Function("einsum", _signature, contraction.contract, gradient=_gradient, saves=(0, 1))
+_contract = Function(
+    "einsum", _signature, contraction.contract, gradient=_gradient, saves=(0, 1), effort=PRODUCT
+)
 _stored_as = Function(
     "stored_as",
     elementwise(linear=((0,),), only_moves=True),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +17,7 @@ from shardwise.layout import DistAttr, Shape, TensorSpec
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.dispatch import all_tensors, define_op
+from shardwise.runtime.effort import Effort, Specs
 from shardwise.runtime.kernels import rows
 from shardwise.runtime.ops.elementwise import astype
 from shardwise.runtime.ops.moves import moved
@@ -58,7 +59,15 @@ def _gradient(
     return None, Accumulable(lambda: _add_rows(ids, g, None, layout=layout, **attrs), add_to)
 
 
-@define_op("embedding", _signature, dtype=_dtype, gradient=_gradient, saves=(0,))
+class _LookUp(Effort):
+    def flops(self, inputs: Sequence[Shape], outputs: Sequence[Shape], signature: Signature) -> int:
+        return math.prod(outputs[0])
+
+    def touched(self, inputs: Specs, outputs: Specs) -> Specs:
+        return inputs[0], outputs[0]
+
+
+@define_op("embedding", _signature, dtype=_dtype, gradient=_gradient, saves=(0,), effort=_LookUp())
 def _embedding(ids: Array, table: Array, *, padding_idx: int | None, sparse: bool, site: Site) -> Array:
     rows.check_ids(ids, length=site.inputs[1].shape[0], what="id", among="rows of the table")
     return rows.look_up(table, ids, first=site.input_boxes[1][0].start, skip=padding_idx)
@@ -89,11 +98,17 @@ def _add_rows_signature(ids: Shape, g: Shape, total: Shape | None, *, length: in
     return Signature(inputs, (("v", "d"),), ((length, g[-1]),), linear=((1,),), addends={2: 0})
 
 
+class _AddRows(Effort):
+    def flops(self, inputs: Sequence[Shape], outputs: Sequence[Shape], signature: Signature) -> int:
+        return math.prod(inputs[1])
+
+
 @define_op(
     "embedding_grad",
     _add_rows_signature,
     dtype=lambda ids, g, total, **_: working_dtype(g.dtype) if total is None else np.result_type(g, total),
     overwrites=(2,),
+    effort=_AddRows(),
 )
 def _add_rows(ids: Array, g: Array, total: Any, *, length: int, padding_idx: int | None, site: Site) -> Array:
     dtype = site.outputs[0].dtype

@@ -16,6 +16,7 @@ from shardwise.layout import Shape, normalize_axes, normalize_axis, resized
 from shardwise.rules import Signature, register_rule
 from shardwise.runtime.call import Site
 from shardwise.runtime.dispatch import define_op, replicated
+from shardwise.runtime.effort import STRIDED_VIEW
 from shardwise.runtime.op import like_first
 from shardwise.runtime.ops.creation import zeros_for
 from shardwise.runtime.ops.elementwise import astype
@@ -145,7 +146,9 @@ def _split_gradient(g: Any, outs: Any, _: Any, indices_or_sections: Any, axis: i
     return (concatenate(filled, axis),)
 
 
-@define_op("split", _split_signature, dtype=like_first, gradient=_split_gradient, saves=())
+@define_op(
+    "split", _split_signature, dtype=like_first, gradient=_split_gradient, saves=(), effort=STRIDED_VIEW
+)
 def _split(x: Array, *, indices_or_sections: Any, axis: int) -> list[Array]:
     before = (slice(None),) * axis
     return [x[(*before, slice(s.start, s.stop))] for s in _sections(x.shape[axis], indices_or_sections)]

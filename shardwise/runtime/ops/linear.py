@@ -12,6 +12,7 @@ from shardwise.layout import Shape, box_shape
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.dispatch import define_op
+from shardwise.runtime.effort import PRODUCT
 from shardwise.runtime.kernels import products
 from shardwise.runtime.ops.einsum import tensordot
 from shardwise.runtime.ops.matmul import matmul, weight_gradient
@@ -42,7 +43,7 @@ def _gradient(
     return lambda: tensordot(g, weight, outputs), lambda: tensordot(x, g, (rows, rows)), g
 
 
-@define_op("linear", _signature, gradient=_gradient, saves=(0, 1))
+@define_op("linear", _signature, gradient=_gradient, saves=(0, 1), effort=PRODUCT)
 def linear(x: Array, weight: Array, bias: Any, *, axes: int, site: Site) -> Array:
     """The last `axes` axes of `x` meet the first of `weight`.
 

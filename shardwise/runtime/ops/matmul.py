@@ -13,6 +13,7 @@ from shardwise.errors import ShapeError
 from shardwise.layout import Shape
 from shardwise.rules import Signature
 from shardwise.runtime.dispatch import Function, all_tensors
+from shardwise.runtime.effort import PRODUCT
 from shardwise.runtime.kernels import products
 from shardwise.runtime.op import promoted
 from shardwise.runtime.ops.elementwise import astype
@@ -72,6 +73,7 @@ _matmul = Function(
     gradient=_matmul_gradient,
     saves=(0, 1),
     dtype=lambda x, y, **_: promoted(np.asarray(x), np.asarray(y)),
+    effort=PRODUCT,
 )
 
 
@@ -138,6 +140,7 @@ fused_op = Function(
     saves=(0, 1),
     dtype=_fused_dtypes,
     overwrites=(2, 3),
+    effort=PRODUCT,
 )
 
 

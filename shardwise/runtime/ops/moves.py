@@ -18,6 +18,7 @@ from shardwise.layout import DistAttr, PlacementsLike, ProcessMesh, Shape, Tenso
 from shardwise.rules import Signature
 from shardwise.runtime.call import OVERWRITTEN_FROM_BYTES, Call
 from shardwise.runtime.dispatch import Function
+from shardwise.runtime.effort import Move
 from shardwise.runtime.op import like_first
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor, require_values
@@ -46,7 +47,9 @@ class _Reshard(Function):
 
 
 # The gradient is the same value; `backward` brings it to the input's layout.
-reshard_op = _Reshard("reshard", _unchanged, _compact, gradient=lambda g, *_, **__: (g,), saves=())
+reshard_op = _Reshard(
+    "reshard", _unchanged, _compact, gradient=lambda g, *_, **__: (g,), saves=(), effort=Move()
+)
 
 
 @implements("reshard")

@@ -16,6 +16,7 @@ from shardwise.layout import Shape, TensorSpec, normalize_axis
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.dispatch import Function, define_op, lift
+from shardwise.runtime.effort import Effort
 from shardwise.runtime.kernels import norms
 from shardwise.runtime.op import promoted
 from shardwise.runtime.ops.activations import as_float
@@ -95,14 +96,21 @@ def _dtypes(*inputs: Any, **_: Any) -> tuple[np.dtype, ...]:
 
 
 @define_op(
-    "layer_norm", _layer_norm_signature, dtype=_dtypes, gradient=_layer_norm_gradient, saves=(0, 1, "out")
+    "layer_norm",
+    _layer_norm_signature,
+    dtype=_dtypes,
+    gradient=_layer_norm_gradient,
+    saves=(0, 1, "out"),
+    effort=Effort(gathers=True),
 )
 def _layer_norm(x: Array, scale: Array, bias: Array, *, eps: float, axis: int, site: Site) -> Any:
     """The result, the mean and the reciprocal of the standard deviation."""
     return norms.normalize(x, scale, bias, axis=axis, eps=eps, centered=True, dtype=site.outputs[0].dtype)
 
 
-@define_op("rms_norm", _rms_norm_signature, dtype=_dtypes, gradient=_rms_norm_gradient)
+@define_op(
+    "rms_norm", _rms_norm_signature, dtype=_dtypes, gradient=_rms_norm_gradient, effort=Effort(gathers=True)
+)
 def _rms_norm(x: Array, scale: Array, *, eps: float, axis: int, site: Site) -> Any:
     """The result and the reciprocal of the root mean square."""
     return norms.normalize(x, scale, None, axis=axis, eps=eps, centered=False, dtype=site.outputs[0].dtype)[

@@ -16,6 +16,7 @@ from shardwise.layout import DistAttr, Shape, TensorSpec, normalize_axes
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.dispatch import Function, as_tensor, define_op
+from shardwise.runtime.effort import STRIDED_VIEW
 from shardwise.runtime.op import like_first
 from shardwise.runtime.ops.elementwise import astype, require_cast
 from shardwise.runtime.ops.moves import reduced
@@ -46,7 +47,7 @@ def _spread_signature(g: Shape, *, shape: Shape, axis: tuple[int, ...]) -> Signa
 
 
 @define_op(
-    "spread", _spread_signature, dtype=like_first, saves=(),
+    "spread", _spread_signature, dtype=like_first, saves=(), effort=STRIDED_VIEW,
     gradient=lambda g, _, x, shape, axis: (g.sum(axis, keepdims=x.ndim == len(shape)),),
 )  # fmt: skip
 def _spread(g: Array, *, shape: Shape, axis: tuple[int, ...], site: Site) -> Array:

@@ -15,6 +15,7 @@ from shardwise.layout import Shape, TensorSpec, as_shape, normalize_axes, normal
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.dispatch import as_tensor, define_op
+from shardwise.runtime.effort import DENSE_VIEW, STRIDED_VIEW
 from shardwise.runtime.op import like_first
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
@@ -97,6 +98,7 @@ def _reshape_gradient(g: DistTensor, _: Any, x: TensorSpec, shape: Any) -> tuple
     exchange=_reshape_exchange,
     dtype=like_first,
     gradient=_reshape_gradient,
+    effort=DENSE_VIEW,
 )
 def _reshape(x: Array, *, shape: Any, site: Site) -> Array:
     return x.reshape(site.shape)
@@ -165,7 +167,14 @@ def _transpose_gradient(g: DistTensor, *_: Any, axes: Any) -> tuple[DistTensor]:
     return (transpose(g, tuple(map(order.index, range(g.ndim)))),)
 
 
-@define_op("transpose", _transpose_signature, dtype=like_first, gradient=_transpose_gradient, saves=())
+@define_op(
+    "transpose",
+    _transpose_signature,
+    dtype=like_first,
+    gradient=_transpose_gradient,
+    saves=(),
+    effort=STRIDED_VIEW,
+)
 def _transpose(x: Array, *, axes: Any) -> Array:
     return x.transpose() if axes is None else x.transpose(axes)
 
@@ -210,7 +219,12 @@ def _broadcast_signature(x: Shape, *, shape: Shape) -> Signature:
 
 
 @define_op(
-    "broadcast_to", _broadcast_signature, dtype=like_first, gradient=lambda g, *_, shape: (g,), saves=()
+    "broadcast_to",
+    _broadcast_signature,
+    dtype=like_first,
+    gradient=lambda g, *_, shape: (g,),
+    saves=(),
+    effort=STRIDED_VIEW,
 )
 def _broadcast_to(x: Array, *, shape: Shape, site: Site) -> Array:
     return array_module(x).broadcast_to(x, site.shape)

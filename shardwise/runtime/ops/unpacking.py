@@ -12,6 +12,7 @@ from shardwise.layout import Shape, normalize_axis
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.dispatch import define_op
+from shardwise.runtime.effort import STRIDED_VIEW
 from shardwise.runtime.op import like_first
 from shardwise.runtime.ops.creation import zeros_for
 from shardwise.runtime.ops.shapes import moving
@@ -33,7 +34,9 @@ def _unstack_gradient(g: Any, outs: Any, _: Any, axis: int) -> tuple[DistTensor]
     return (_stack(*filled, axis=axis),)
 
 
-@define_op("unstack", _unstack_signature, dtype=like_first, gradient=_unstack_gradient, saves=())
+@define_op(
+    "unstack", _unstack_signature, dtype=like_first, gradient=_unstack_gradient, saves=(), effort=STRIDED_VIEW
+)
 def _unstack(x: Array, *, axis: int) -> list[Array]:
     before = (slice(None),) * axis
     return [x[(*before, index, ...)] for index in range(x.shape[axis])]

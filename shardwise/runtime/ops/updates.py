@@ -15,6 +15,7 @@ from shardwise.layout import DistAttr, Shape, TensorSpec, box_shape
 from shardwise.rules import Signature
 from shardwise.runtime.call import Call, Site
 from shardwise.runtime.dispatch import Function
+from shardwise.runtime.effort import DENSE_VIEW
 from shardwise.runtime.kernels import optimizer
 from shardwise.runtime.ops.moves import reduced
 from shardwise.runtime.tensor import DistTensor
@@ -109,7 +110,7 @@ def _unpack_blocks(packed: Array, *, specs: tuple[TensorSpec, ...], site: Site) 
 
 
 _pack = _Pack("pack", _pack_signature, _pack_blocks)
-_unpack = _Unpack("unpack", _unpack_signature, _unpack_blocks)
+_unpack = _Unpack("unpack", _unpack_signature, _unpack_blocks, effort=DENSE_VIEW)
 
 
 def reduced_together(tensors: Sequence[DistTensor], cause: str) -> Sequence[DistTensor]:

@@ -17,6 +17,7 @@ from shardwise.layout import Box, Shape, TensorSpec, box_shape, parts
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.dispatch import define_op, replicated
+from shardwise.runtime.effort import STRIDED_VIEW
 from shardwise.runtime.op import like_first
 from shardwise.runtime.ops.shapes import moving, reshape
 from shardwise.runtime.tape import Accumulable
@@ -89,7 +90,14 @@ def _slice_gradient(g: DistTensor, _: Any, x: TensorSpec, index: Index) -> tuple
     return (_placed(reshape(g, box_shape(box)), box, x),)
 
 
-@define_op("slice", _slice_signature, exchange=_slice_exchange, dtype=like_first, gradient=_slice_gradient)
+@define_op(
+    "slice",
+    _slice_signature,
+    exchange=_slice_exchange,
+    dtype=like_first,
+    gradient=_slice_gradient,
+    effort=STRIDED_VIEW,
+)
 def sliced(x: Array, *, index: Index, site: Site) -> Array:
     return x.reshape(site.shape)
 
