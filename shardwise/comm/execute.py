@@ -107,7 +107,7 @@ def _all_reduce(step: Step, block: Array) -> Array:
         theirs = total if total.size > 1 else _empty(step, step.shape)
         transport.exchange(step, [(step.messages[0].peer, term, theirs)])
         first, second = (term, theirs) if step.rank == step.group[0] else (theirs, term)
-        REDUCERS[step.reduction or "sum"](first, second, total)
+        REDUCERS[step.reduction or "sum"](first, second, out=total)
     elif step.swaps_terms:
         _reduce_into(transport, step, total, term, [(message.peer, term) for message in step.messages])
     else:
