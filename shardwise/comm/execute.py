@@ -98,8 +98,8 @@ def _reduce_scatter(step: Step, block: Array) -> Array:
 
 def _all_reduce(step: Step, block: Array) -> Array:
     assert step.keep is not None
-    term = buffers.contiguous(block[step.keep[0]]) if step.shape else block
-    total, transport = _empty(step, step.shape), transport_for(step)
+    term, total = buffers.contiguous(_at(block, step.keep[0])), _empty(step, step.shape)
+    transport = transport_for(step)
     if transport.offers(step):
         transport.all_reduce(step, term, total)
     elif step.swaps_terms and len(step.group) == 2:

@@ -83,11 +83,6 @@ class Node:
     def is_reshard(self) -> bool:
         return self.call.op.name == "reshard"
 
-    @property
-    def is_implicit(self) -> bool:
-        """Whether this reshard only brings an operand to an op."""
-        return self.call.op is _operand_reshard
-
     def signature(self) -> Signature:
         shapes = [None if spec is None else spec.shape for spec in self.call.inputs]
         return self.call.op.rule.signature(shapes, self.attrs)

@@ -18,7 +18,7 @@ from shardwise.io.errors import FormatError, MissingFileError
 from shardwise.io.index import INDEX, SHARD_NAME, Entry, inside, parsing, read_index, stored_form
 from shardwise.io.safetensors import SUFFIX, Header
 from shardwise.io.stored import StoredArray
-from shardwise.layout import Box, Shape, box_shape, box_slices
+from shardwise.layout import Box, Shape, box_shape, box_slices, overlap
 
 STATE_KEY = "shardwise.state"
 """In the metadata of an exported file: the nesting and the plain values."""
@@ -133,12 +133,12 @@ class _Blocks:
     def read(self, box: Box, out: Array) -> None:
         cuts = [list(map(range, starts, starts[1:])) for starts in self._entry.cuts]
         touched = [
-            [index for index, part in enumerate(parts) if _overlap(part, wanted)]
+            [index for index, part in enumerate(parts) if overlap(part, wanted)]
             for parts, wanted in zip(cuts, box, strict=True)
         ]
         for place in itertools.product(*touched):
             block = tuple(parts[index] for parts, index in zip(cuts, place, strict=True))
-            shared = tuple(map(_overlap, block, box))
+            shared = tuple(map(overlap, block, box))
             stored = self._stored(self._paths[place], box_shape(block))
             stored.read(_within(shared, block), out[(*box_slices(_within(shared, box)), ...)])
 
@@ -154,10 +154,6 @@ class _Blocks:
                 f"{found.dtype}{list(found.shape)}, but the index says {self.dtype}{list(shape)}"
             )
         return replace(found, shape=shape, dtype=self.dtype, checksums=header.metadata.get(key, ""))
-
-
-def _overlap(a: range, b: range) -> range:
-    return range(max(a.start, b.start), min(a.stop, b.stop))
 
 
 def _within(box: Box, outer: Box) -> Box:

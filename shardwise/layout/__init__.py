@@ -4,7 +4,7 @@ from shardwise.layout.attr import DistAttr, PlacementsLike, as_attr
 from shardwise.layout.mesh import ProcessMesh
 from shardwise.layout.placements import Partial, Placement, Replicate, Shard
 from shardwise.layout.spec import Shape, TensorSpec, as_shape, normalize_axes, normalize_axis, resized
-from shardwise.layout.splits import Box, box_shape, box_slices, part, parts
+from shardwise.layout.splits import Box, box_shape, box_slices, overlap, part, parts
 
 __all__ = [
     "Box",
@@ -23,6 +23,7 @@ __all__ = [
     "box_slices",
     "normalize_axes",
     "normalize_axis",
+    "overlap",
     "part",
     "parts",
     "resized",

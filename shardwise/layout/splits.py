@@ -15,6 +15,11 @@ def parts(length: int, count: int) -> tuple[range, ...]:
     return tuple(part(length, count, index) for index in range(count))
 
 
+def overlap(a: range, b: range) -> range:
+    """The indices that two ranges of step 1 share."""
+    return range(max(a.start, b.start), min(a.stop, b.stop))
+
+
 def box_shape(box: Box) -> tuple[int, ...]:
     return tuple(map(len, box))
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from shardwise.comm import buffers
 from shardwise.comm.devices import Array
+from shardwise.layout import resized
 from shardwise.runtime.kernels.tuning import tunable
 
 
@@ -20,7 +21,7 @@ def difference(
         return block[(*[slice(None)] * axis, slice(start, stop))]
 
     def padding(count: int) -> Array:
-        return np.zeros_like(own, shape=(*own.shape[:axis], count, *own.shape[axis + 1 :]))
+        return np.zeros_like(own, shape=resized(own.shape, axis, count))
 
     def subtract(x: Array, into: Array) -> None:
         minus = np.not_equal if x.dtype == bool else np.subtract

@@ -15,7 +15,7 @@ from shardwise.comm.devices import Array
 from shardwise.comm.plan import Transfer
 from shardwise.comm.tiling import Region
 from shardwise.errors import ArgumentError, ShapeError
-from shardwise.layout import Shape, TensorSpec, normalize_axis, parts, resized
+from shardwise.layout import Shape, TensorSpec, normalize_axis, overlap, parts, resized
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.deferred import defer, is_deferrable, is_unrecorded
@@ -48,14 +48,10 @@ def _exchange(inputs: Any, outputs: Any, *, n: int, axis: int, zeros: Zeros) -> 
     x, length = inputs[0], inputs[0].shape[axis]
     cuts = [parts(size, x.attr.part_count(a)) for a, size in enumerate(x.shape)]
     needs = [_needed(part, n, zeros) for part in parts(outputs[0].shape[axis], len(cuts[axis]))]
-    wanted = [_within(need, 0, length) for need in needs]
-    if all(want == _within(want, own.start, own.stop) for want, own in zip(wanted, cuts[axis], strict=True)):
+    wanted = [overlap(need, range(length)) for need in needs]
+    if all(want == overlap(want, own) for want, own in zip(wanted, cuts[axis], strict=True)):
         return {}
     return {1: replace(fetching(x, [*cuts[:axis], wanted, *cuts[axis + 1 :]]), halo=axis)}
-
-
-def _within(indices: range, start: int, stop: int) -> range:
-    return range(max(indices.start, start), min(indices.stop, stop))
 
 
 def _gradient(g: DistTensor, *_: Any, n: int, axis: int, zeros: Zeros) -> tuple[Any, None]:
@@ -77,7 +73,7 @@ def _sources(site: Site, n: int, axis: int, zeros: Zeros) -> tuple[Region, Regio
     """What this rank computes from: a region of its block, two of its halo, and so many of the zeros."""
     needed, held = _needed(site.box[axis], n, zeros), site.input_boxes[0][axis]
     edges = needed.start, 0, held.start, held.stop, site.inputs[0].shape[axis], needed.stop
-    leading, before, own, after, trailing = (len(_within(needed, *pair)) for pair in pairwise(edges))
+    leading, before, own, after, trailing = (len(overlap(needed, range(*pair))) for pair in pairwise(edges))
     first, lead = max(needed.start - held.start, 0), [slice(None)] * axis
     cuts = slice(first, first + own), slice(before), slice(before, before + after)
     return (*lead, cuts[0]), (*lead, cuts[1]), (*lead, cuts[2]), (leading, trailing)

@@ -12,7 +12,7 @@ from shardwise.comm import buffers
 from shardwise.comm.devices import Array, array_module
 from shardwise.comm.dtypes import REDUCERS, as_dtype, identity, working_dtype
 from shardwise.errors import ArgumentError
-from shardwise.layout import Shape, normalize_axis
+from shardwise.layout import Shape, normalize_axis, resized
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.dispatch import Function, define_op
@@ -27,7 +27,7 @@ from shardwise.runtime.tensor import DistTensor
 
 def _total(x: Array, reduction: str, axis: int, dtype: np.dtype) -> Array:
     if not x.shape[axis]:
-        shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        shape = resized(x.shape, axis, 1)
         return array_module(x).full(shape, identity(reduction, dtype), dtype)
     options = {"dtype": dtype} if reduction in ("sum", "prod") else {}
     return getattr(x, reduction)(axis=axis, keepdims=True, **options).astype(dtype, copy=False)
@@ -44,7 +44,7 @@ def _by_doubling(ufunc: np.ufunc, x: Array, *, axis: int, dtype: np.dtype, out: 
 
 
 def _totals_signature(x: Shape, *, axis: int, parts: int, **_: Any) -> Signature:
-    return Signature.along([x], (), (*x[:axis], parts, *x[axis + 1 :]))
+    return Signature.along([x], (), resized(x, axis, parts))
 
 
 @define_op("block_totals", _totals_signature, dtype=stated_dtype)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from shardwise.comm.buffers import contiguous
 from shardwise.comm.devices import Array
 from shardwise.runtime.kernels.cpu.jit import compiled, inlined
 from shardwise.runtime.kernels.cpu.lanes import WIDTH, load_full, read_ahead, store_full, zeros_like
+from shardwise.runtime.kernels.cpu.operands import flat
 
 _BAND = 4
 _BANDED_FROM = 8 * WIDTH
@@ -121,7 +121,7 @@ def difference(
     if n != 2 or own.dtype.char not in "fd":
         return NotImplemented
     shape, leading = own.shape, zeros[0] + before.shape[axis]
-    blocks = out.ravel(), contiguous(own).ravel(), before.ravel(), after.ravel()
+    blocks = out.ravel(), flat(own), before.ravel(), after.ravel()
     _second(*blocks, shape[axis], math.prod(shape[axis + 1 :]), leading, None, 1.0)
     return out
 
@@ -131,7 +131,7 @@ def add_difference(
 ) -> Any:
     if sum(zeros) != 2 or x.dtype.char not in "fd" or out is None or out is x:
         return NotImplemented
-    shape, xs, ys = x.shape, contiguous(x).ravel(), contiguous(y).ravel()
-    nothing = xs[:0]
-    _second(out.ravel(), xs, nothing, nothing, shape[axis], math.prod(shape[axis + 1 :]), zeros[0], ys, sign)
+    shape, outs = x.shape, out.ravel()
+    nothing, stride = outs[:0], math.prod(shape[axis + 1 :])
+    _second(outs, flat(x), nothing, nothing, shape[axis], stride, zeros[0], flat(y), sign)
     return out
