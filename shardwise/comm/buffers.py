@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import math
 import sys
+import weakref
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,8 +20,12 @@ POOLED_BYTES = 128 * 1024
 _ALIGNMENT = 1024
 
 
-Buffer = tuple[np.ndarray, dict[str, Any]]
-"""Memory, and the array interface of its aligned part."""
+class _Buffer(np.ndarray):
+    """The base of one pooled array at a time. Its own type makes views hold that array, and not this."""
+
+    __slots__ = ("lease", "start")
+    lease: weakref.ref[np.ndarray]
+    start: int
 
 
 class _Pool:
@@ -33,61 +40,61 @@ class _Pool:
     REMEMBERED_SIZES = 64
 
     def __init__(self) -> None:
-        self.idle: dict[int, list[Buffer]] = {}
+        self.idle: dict[int, list[_Buffer]] = {}
         self.idle_bytes = self.lent_bytes = self.peak_bytes = self.slack_bytes = 0
         self.dropped: deque[int] = deque(maxlen=self.REMEMBERED_SIZES)
 
-    def take(self, nbytes: int) -> Buffer:
+    def lend(self, shape: tuple[int, ...], dtype: Any, nbytes: int) -> np.ndarray:
+        """The memory comes back when the array and its views have died."""
+        buffer = self._pop(nbytes) if nbytes in self.idle else self._new(nbytes)
         self.lent_bytes += nbytes
-        if nbytes in self.idle:
-            return self._pop(nbytes)
-        self.peak_bytes = max(self.peak_bytes, self.lent_bytes)
+        array = np.ndarray(shape, dtype, buffer, buffer.start)
+        buffer.lease = weakref.ref(array, partial(self._give_back, buffer, nbytes))
+        return array
+
+    def _new(self, nbytes: int) -> _Buffer:
+        lent_bytes = self.lent_bytes + nbytes
+        self.peak_bytes = max(self.peak_bytes, lent_bytes)
         if nbytes in self.dropped and self.slack_bytes + nbytes <= self.SLACK_LIMIT_BYTES:
             self.slack_bytes += nbytes
-        while self.idle and self.idle_bytes + self.lent_bytes > self.peak_bytes + self.slack_bytes:
+        while self.idle and self.idle_bytes + lent_bytes > self.peak_bytes + self.slack_bytes:
             self.dropped.append(next(iter(self.idle)))
             self._pop(self.dropped[-1])
-        memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
-        start = -(-memory.ctypes.data // _ALIGNMENT) * _ALIGNMENT
-        return memory, {"data": (start, False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
+        buffer = _Buffer(nbytes + _ALIGNMENT, np.uint8)
+        buffer.start = -buffer.ctypes.data % _ALIGNMENT
+        return buffer
 
-    def give_back(self, nbytes: int, buffer: Buffer) -> None:
+    def _give_back(self, buffer: _Buffer, nbytes: int, _: Any) -> None:
         self.lent_bytes -= nbytes
         if self.idle_bytes + nbytes <= self.IDLE_LIMIT_BYTES:
             self.idle.setdefault(nbytes, []).append(buffer)
             self.idle_bytes += nbytes
 
-    def _pop(self, nbytes: int) -> Buffer:
-        buffer = self.idle[nbytes].pop()
-        if not self.idle[nbytes]:
-            del self.idle[nbytes]
+    def _pop(self, nbytes: int) -> _Buffer:
         self.idle_bytes -= nbytes
-        return buffer
+        return (self.idle[nbytes] if len(self.idle[nbytes]) > 1 else self.idle.pop(nbytes)).pop()
 
 
-class _Lease:
-    """The base object of a pooled array. Its memory goes back when the last view of it dies."""
-
-    __slots__ = ("__array_interface__", "buffer", "nbytes")
-    pool = _Pool()
-
-    def __init__(self, nbytes: int) -> None:
-        self.nbytes = nbytes
-        self.buffer = self.pool.take(nbytes)
-        self.__array_interface__ = self.buffer[1]
-
-    def __del__(self) -> None:
-        if hasattr(self, "buffer"):
-            self.pool.give_back(self.nbytes, self.buffer)
+_pool = _Pool()
 
 
 def empty(shape: tuple[int, ...], dtype: Any, device: str = "cpu") -> Array:
     if device != "cpu":
         return module_for(device).empty(shape, dtype)
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    if nbytes < POOLED_BYTES:
-        return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, np.asarray(_Lease(nbytes)))
+    return np.empty(shape, dtype) if nbytes < POOLED_BYTES else _pool.lend(shape, dtype, nbytes)
+
+
+def allocator(shape: tuple[int, ...], dtype: np.dtype, device: str) -> Callable[[], Array]:
+    """`empty`, for a caller that asks for the same many times."""
+    if device != "cpu":
+        return partial(empty, shape, dtype, device)
+    nbytes = math.prod(shape) * dtype.itemsize
+    return (
+        partial(np.empty, shape, dtype)
+        if nbytes < POOLED_BYTES
+        else partial(_pool.lend, shape, dtype, nbytes)
+    )
 
 
 def empty_like(array: Array, shape: tuple[int, ...] | None = None, dtype: Any = None) -> Array:
@@ -112,13 +119,12 @@ def contiguous(array: Array, dtype: Any = None) -> Array:
 
 def release_memory() -> None:
     """Return the idle buffers that shardwise keeps for reuse to the operating system."""
-    pool = _Lease.pool
-    pool.idle.clear()
-    pool.dropped.clear()
-    pool.idle_bytes, pool.slack_bytes, pool.peak_bytes = 0, 0, pool.lent_bytes
+    _pool.idle.clear()
+    _pool.dropped.clear()
+    _pool.idle_bytes, _pool.slack_bytes, _pool.peak_bytes = 0, 0, _pool.lent_bytes
 
 
-_OWNERS = (_Lease, type(None))
+_OWNERS = (_Buffer, type(None))
 _HOLDER = [np.empty(0)]
 _SOLE = sys.getrefcount(_HOLDER[0])
 
@@ -127,11 +133,13 @@ def is_exclusive(holder: list[Array], index: int, other_owners: int = 0) -> bool
     """Whether nothing but the list, and `other_owners` known references, can see `holder[index]`."""
     if sys.getrefcount(holder[index]) != _SOLE + other_owners:
         return False
-    flags = holder[index].flags
+    block = holder[index]
+    if type(block.base) is _Buffer:
+        return block.flags.carray
+    flags, base = block.flags, [block.base]
     if not flags.c_contiguous or not getattr(flags, "writeable", True):
         return False
-    base = [holder[index].base]
     if base[0] is None:
         return True
-    owns_memory = type(base[0]) is type(holder[index]) and type(base[0].base) in _OWNERS
+    owns_memory = type(base[0]) is type(block) and type(base[0].base) in _OWNERS
     return owns_memory and sys.getrefcount(base[0]) == _SOLE + 1

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from shardwise.comm import buffers
 
@@ -7,7 +8,7 @@ MIB = 1024**2
 
 def cycle(sizes):
     """The memory that stands behind one buffer of each size, taken one after another."""
-    return [buffers.empty((size,), np.uint8).base.base.buffer[0] for size in sizes]
+    return [buffers.empty((size,), np.uint8).base for size in sizes]
 
 
 def test_a_loop_over_several_sizes_soon_reuses_all_its_memory():
@@ -19,7 +20,7 @@ def test_a_loop_over_several_sizes_soon_reuses_all_its_memory():
 
 def test_idle_memory_stays_within_the_peak_and_the_slack():
     buffers.release_memory()
-    pool, sizes = buffers._Lease.pool, range(5 * MIB, 21 * MIB, MIB)
+    pool, sizes = buffers._pool, range(5 * MIB, 21 * MIB, MIB)
     cycle(sizes)
     assert pool.idle_bytes <= max(sizes)
     for _ in range(4):
@@ -35,3 +36,19 @@ def test_neighbouring_buffers_start_whole_kilobytes_apart():
     np.empty(8 * MIB, np.uint8)
     blocks = [buffers.empty((MIB // 4,), np.uint8) for _ in range(8)]
     assert {block.ctypes.data % 1024 for block in blocks} == {0}
+
+
+@pytest.mark.parametrize(
+    "view_of",
+    [lambda a: a[1:][::2].T, memoryview, lambda a: np.ndarray(8, np.int8, a), lambda a: a.view(np.recarray)],
+)
+def test_memory_stays_lent_while_any_view_of_it_lives(view_of):
+    blocks = [buffers.empty((MIB,), np.uint8)]
+    assert buffers.is_exclusive(blocks, 0)
+    address, view = blocks[0].ctypes.data, view_of(blocks[0])
+    assert not buffers.is_exclusive(blocks, 0)
+    del blocks
+    other = buffers.empty((MIB,), np.uint8)
+    assert other.ctypes.data != address
+    del view
+    assert buffers.empty((MIB,), np.uint8).ctypes.data == address
