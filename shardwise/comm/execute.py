@@ -3,38 +3,52 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from shardwise.comm import buffers, log, timeline
+from shardwise.comm import buffers
 from shardwise.comm.devices import Array
 from shardwise.comm.dtypes import HALF_FLOATS, REDUCERS, identity
+from shardwise.comm.log import active_logs, record
 from shardwise.comm.plan import Step
 from shardwise.comm.tiling import Region
-from shardwise.comm.transport import Transport, transport_for
+from shardwise.comm.timeline import recordings, timed
+from shardwise.comm.transport import Exchange, Transport, exchanger, transport_for
 from shardwise.layout import parts
 
+Move = Callable[[Any], Any]
+"""A step as a function from the rank's old block to its new one, which may be a view of the old."""
 
-def run_steps(
-    steps: Sequence[Step], block: Array | None, op: str | None, source: str | None = None
-) -> Array | None:
-    """The rank's new block, which may be a view of the old one.
 
-    `op` and `source` label it in the log, which counts tensors' elements: shapes and dtypes pass no `op`.
-    """
-    for step in steps:
-        if log.active_logs and op and step.kind != "local":
-            log.record(step, op, source)
-        run = _REDUCTIONS.get(step.kind, _exchange)
-        if timeline.recordings and op:
-            block = timeline.timed(
-                partial(run, step, block), op, source, None if step.kind == "local" else step
-            )
-        else:
-            block = run(step, block)
-    return block
+class Route:
+    """A rank's steps, with all that their specs decide worked out once."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self.moves = [(step, _REDUCTIONS.get(step.kind, _exchange)(step)) for step in steps]
+
+    def run(self, block: Array | None, op: str | None, source: str | None = None) -> Array | None:
+        """`op` and `source` label it in the log, which counts elements: shapes and dtypes pass no `op`."""
+        for step, move in self.moves:
+            if (active_logs or recordings) and op:
+                block = _observed(step, partial(move, block), op, source)
+            else:
+                block = move(block)
+        return block
+
+
+def run_steps(steps: Sequence[Step], block: Array | None, op: str | None) -> Array | None:
+    """For a transfer that is not repeated."""
+    return Route(steps).run(block, op)
+
+
+def _observed(step: Step, move: Callable[[], Any], op: str, source: str | None) -> Any:
+    is_local = step.kind == "local"
+    if active_logs and not is_local:
+        record(step, op, source)
+    return timed(move, op, source, None if is_local else step) if recordings else move()
 
 
 def _at(block: Array, region: Region) -> Array:
@@ -42,89 +56,128 @@ def _at(block: Array, region: Region) -> Array:
     return block[region] if region else block
 
 
-def _empty(step: Step, shape: tuple[int, ...] | None) -> Array:
-    assert shape is not None
-    spec = step.transfer.source
-    if spec.nbytes < buffers.POOLED_BYTES and spec.device == "cpu":
-        return np.empty(shape, spec.dtype)
-    return buffers.empty(shape, spec.dtype, spec.device)
+def _empty(step: Step, shape: tuple[int, ...]) -> Array:
+    return buffers.empty(shape, step.transfer.source.dtype, step.transfer.source.device)
 
 
-def _exchange(step: Step, block: Array) -> Array | None:
-    kept = _at(block, step.keep[0]) if step.keep else None
-    if step.shape is None or (kept is not None and kept.shape == step.shape):
-        result = kept
-    else:
-        result = _empty(step, step.shape)
-        if step.reduction is not None:
-            result[...] = identity(step.reduction, result.dtype)
-        if step.keep:
-            result[step.keep[1]] = kept
+def _new_blocks(step: Step) -> Callable[[], Array]:
+    assert step.shape is not None
+    return buffers.allocator(step.shape, step.transfer.source.dtype, step.transfer.source.device)
+
+
+def _keeping(step: Step) -> Move:
+    """The new block, with all in place that no peer sends."""
+    if step.shape is None:
+        return lambda _: None
+    if step.keep and tuple(cut.stop - cut.start for cut in step.keep[1]) == step.shape:
+        return partial(_at, region=step.keep[0])
+    new_block, keep, reduction = _new_blocks(step), step.keep, step.reduction
+
+    def move(block: Array) -> Array:
+        result = new_block()
+        if reduction is not None:
+            result[...] = identity(reduction, result.dtype)
+        if keep:
+            result[keep[1]] = _at(block, keep[0])
+        return result
+
+    return move
+
+
+def _exchange(step: Step) -> Move:
+    keeping = _keeping(step)
     if step.kind == "local":
+        return keeping
+    exchange, is_gather = exchanger(step), step.kind == "all_gather"
+    messages = [(message.peer, message.send, message.receive) for message in step.messages]
+
+    def move(block: Array) -> Array | None:
+        result = keeping(block)
+        if is_gather and (transport := transport_for(step)).offers(step):
+            _gather_natively(transport, step, block, result)
+            return result
+        swaps, staged = [], []
+        outgoing = last_sent = None
+        for peer, sent, received in messages:
+            if sent != last_sent:
+                last_sent, outgoing = sent, None if sent is None else buffers.contiguous(_at(block, sent))
+            incoming = None if received is None else _at(result, received)
+            if incoming is not None and not incoming.flags.c_contiguous:
+                staged.append((incoming, incoming := _empty(step, incoming.shape)))
+            swaps.append((peer, outgoing, incoming))
+        exchange(swaps)
+        for place, arrived in staged:
+            place[...] = arrived
         return result
-    transport = transport_for(step)
-    if step.kind == "all_gather" and transport.offers(step):
-        _gather_natively(transport, step, kept, result)
-        return result
-    swaps, staged = [], []
-    outgoing = last_sent = None
-    for message in step.messages:
-        if message.send != last_sent:
-            last_sent = message.send
-            outgoing = None if last_sent is None else buffers.contiguous(_at(block, last_sent))
-        incoming = None if message.receive is None else _at(result, message.receive)
-        if incoming is not None and not incoming.flags.c_contiguous:
-            staged.append((incoming, incoming := _empty(step, incoming.shape)))
-        swaps.append((message.peer, outgoing, incoming))
-    transport.exchange(step, swaps)
-    for place, arrived in staged:
-        place[...] = arrived
-    return result
+
+    return move
 
 
-def _reduce_scatter(step: Step, block: Array) -> Array:
+def _reduce_scatter(step: Step) -> Move:
     assert step.keep is not None
-    own, total = _at(block, step.keep[0]), _empty(step, step.shape)
-    terms: dict[int, Array] = {message.peer: _at(block, message.send or ()) for message in step.messages}
-    transport = transport_for(step)
-    if transport.offers(step):
-        in_order = [own if rank == step.rank else terms[rank] for rank in step.group]
-        packed = _packed(step, block, in_order, fill=True)
-        transport.reduce_scatter(step, packed, total, [term.size for term in in_order])
-    else:
-        _reduce_into(transport, step, total, own, list(terms.items()))
-    return total
+    exchange, new_block, kept = exchanger(step), _new_blocks(step), step.keep[0]
+
+    def move(block: Array) -> Array:
+        own, total = _at(block, kept), new_block()
+        terms: dict[int, Array] = {message.peer: _at(block, message.send or ()) for message in step.messages}
+        if (transport := transport_for(step)).offers(step):
+            in_order = [own if rank == step.rank else terms[rank] for rank in step.group]
+            packed = _packed(step, block, in_order, fill=True)
+            transport.reduce_scatter(step, packed, total, [term.size for term in in_order])
+        else:
+            _reduce_into(exchange, step, total, own, list(terms.items()))
+        return total
+
+    return move
 
 
-def _all_reduce(step: Step, block: Array) -> Array:
+def _all_reduce(step: Step) -> Move:
     assert step.keep is not None
-    term, total = buffers.contiguous(_at(block, step.keep[0])), _empty(step, step.shape)
-    transport = transport_for(step)
-    if transport.offers(step):
-        transport.all_reduce(step, term, total)
-    elif step.swaps_terms and len(step.group) == 2:
-        # NumPy is slow to write a single element over an operand.
-        theirs = total if total.size > 1 else _empty(step, step.shape)
-        transport.exchange(step, [(step.messages[0].peer, term, theirs)])
-        first, second = (term, theirs) if step.rank == step.group[0] else (theirs, term)
-        REDUCERS[step.reduction or "sum"](first, second, out=total)
-    elif step.swaps_terms:
-        _reduce_into(transport, step, total, term, [(message.peer, term) for message in step.messages])
-    else:
-        term, flat = term.reshape(-1), total.reshape(-1)
-        cuts = [slice(piece.start, piece.stop) for piece in parts(term.size, len(step.group))]
-        owned = dict(zip(step.group, cuts, strict=True))
-        mine = owned.pop(step.rank)
-        _reduce_into(transport, step, flat[mine], term[mine], [(p, term[cut]) for p, cut in owned.items()])
-        transport.exchange(step, [(peer, flat[mine], flat[cut]) for peer, cut in owned.items()])
-    return total
+    if step.swaps_terms and len(step.group) == 2 and step.transfer.source.device == "cpu":
+        return _all_reduce_in_pair(step, step.keep[0])
+    exchange, new_block, kept = exchanger(step), _new_blocks(step), step.keep[0]
+
+    def move(block: Array) -> Array:
+        term, total = buffers.contiguous(_at(block, kept)), new_block()
+        if (transport := transport_for(step)).offers(step):
+            transport.all_reduce(step, term, total)
+        elif step.swaps_terms:
+            _reduce_into(exchange, step, total, term, [(message.peer, term) for message in step.messages])
+        else:
+            _all_reduce_in_pieces(exchange, step, term.reshape(-1), total.reshape(-1))
+        return total
+
+    return move
+
+
+def _all_reduce_in_pair(step: Step, kept: Region) -> Move:
+    exchange, new_block, peer = exchanger(step), _new_blocks(step), step.messages[0].peer
+    reduce, is_first = REDUCERS[step.reduction or "sum"], step.rank == step.group[0]
+    # NumPy is slow to write a single element over an operand.
+    is_single = math.prod(step.shape or ()) == 1
+
+    def move(block: Array) -> Array:
+        term, theirs = buffers.contiguous(block[kept]) if kept else block, new_block()
+        exchange(((peer, term, theirs),))
+        total = new_block() if is_single else theirs
+        return reduce(term, theirs, out=total) if is_first else reduce(theirs, term, out=total)
+
+    return move
+
+
+def _all_reduce_in_pieces(exchange: Exchange, step: Step, term: Array, total: Array) -> None:
+    cuts = [slice(piece.start, piece.stop) for piece in parts(term.size, len(step.group))]
+    owned = dict(zip(step.group, cuts, strict=True))
+    mine = owned.pop(step.rank)
+    _reduce_into(exchange, step, total[mine], term[mine], [(peer, term[cut]) for peer, cut in owned.items()])
+    exchange([(peer, total[mine], total[cut]) for peer, cut in owned.items()])
 
 
 _REDUCTIONS = {"all_reduce": _all_reduce, "reduce_scatter": _reduce_scatter}
 
 
 def _reduce_into(
-    transport: Transport, step: Step, total: Array, own: Array, outgoing: list[tuple[int, Array]]
+    exchange: Exchange, step: Step, total: Array, own: Array, outgoing: list[tuple[int, Array]]
 ) -> None:
     """Send each peer its term, and reduce theirs with `own` in group order, so that replicas agree."""
     swaps = []
@@ -132,7 +185,7 @@ def _reduce_into(
     for peer, term in outgoing:
         terms.append(_empty(step, total.shape) if terms else total)
         swaps.append((peer, buffers.contiguous(term), terms[-1]))
-    transport.exchange(step, swaps)
+    exchange(swaps)
     terms.insert(step.group.index(step.rank), own)
     reduce = REDUCERS[step.reduction or "sum"]
     if len(terms) > 2 and total.dtype in HALF_FLOATS:
@@ -146,13 +199,13 @@ def _reduce_into(
         reduce(total, term, out=total)
 
 
-def _gather_natively(transport: Transport, step: Step, kept: Array | None, result: Array) -> None:
+def _gather_natively(transport: Transport, step: Step, block: Array, result: Array) -> None:
     regions = {message.peer: message.receive for message in step.messages}
     regions[step.rank] = step.keep[1] if step.keep else None
     nothing = _empty(step, (0,))
     places = [nothing if (region := regions.get(rank)) is None else result[region] for rank in step.group]
     packed = _packed(step, result, places, fill=False)
-    own = nothing if kept is None else buffers.contiguous(kept)
+    own = buffers.contiguous(_at(block, step.keep[0])) if step.keep else nothing
     transport.all_gather(step, own, packed, [place.size for place in places])
     if not _tile_in_order(result, places):
         for place, piece in zip(places, _unpacked(packed, places), strict=True):

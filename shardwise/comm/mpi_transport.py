@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import zip_longest
 from typing import Any
@@ -31,33 +31,42 @@ COMMUNICATOR_LIMIT = 256
 # Open MPI counts in 32 bits.
 MESSAGE_LIMIT_BYTES = 2**30
 
-_NOTHING = bytearray()
 _MPI_SUMS_CORRECTLY = frozenset(map(np.dtype, ("f4", "f8", "c8", "c16", "i4", "i8", "u4", "u8")))
 
 
 class MpiTransport:
     def __init__(self, world: World) -> None:
-        self.world, self.watch = world, world.watch
-        self.send, self.receive, self.byte = world.comm.Isend, world.comm.Irecv, world.mpi.BYTE
+        self.world = world
         self.tags = world.mpi.COMM_WORLD.Get_attr(world.mpi.TAG_UB) + 1
         self.communicators: dict[tuple[int, ...], Any] = {}
 
     def exchange(self, step: Step, swaps: Swaps) -> None:
-        watch, tag, source = self.watch, step.digest % self.tags, step.transfer.source
-        if watch.broken is not None:
-            raise CommError(f"no transfer is possible after one was broken off by {watch.broken}")
-        if settings.strict:
-            tag = (tag + zlib.crc32(user_source().encode(errors="replace"))) % self.tags
-        for swap in swaps:
-            watch.swaps[swap[0]] += 1
-        if source.nbytes > MESSAGE_LIMIT_BYTES or source.dtype.isbuiltin != 1:
-            swaps = _in_pieces(swaps)
-        requests = []
-        for peer, outgoing, incoming in swaps:
-            # The message travels while the receive is posted.
-            requests.append(self.send((_NOTHING if outgoing is None else outgoing, self.byte), peer, tag))
-            requests.append(self.receive((_NOTHING if incoming is None else incoming, self.byte), peer, tag))
-        wait(self.world, requests, swaps, step, tag)
+        self.exchanger(step)(swaps)
+
+    def exchanger(self, step: Step) -> Callable[[Swaps], None]:
+        """`exchange`, for a step that runs many times."""
+        world, watch, source = self.world, self.world.watch, step.transfer.source
+        send, receive, byte = world.comm.Isend, world.comm.Irecv, world.mpi.BYTE
+        usual_tag = step.digest % self.tags
+        is_cut = source.nbytes > MESSAGE_LIMIT_BYTES or source.dtype.isbuiltin != 1
+
+        def exchange(swaps: Swaps) -> None:
+            if watch.broken is not None:
+                raise CommError(f"no transfer is possible after one was broken off by {watch.broken}")
+            tag = self._with_line(usual_tag) if settings.strict else usual_tag
+            messages = _in_pieces(swaps) if is_cut else swaps
+            requests: list[Any] = []
+            for peer, outgoing, incoming in messages:
+                # The message travels while the receive is posted.
+                requests += send((outgoing, byte), peer, tag), receive((incoming, byte), peer, tag)
+            for swap in swaps:
+                watch.swaps[swap[0]] += 1
+            wait(world, requests, messages, step, tag)
+
+        return exchange
+
+    def _with_line(self, tag: int) -> int:
+        return (tag + zlib.crc32(user_source().encode(errors="replace"))) % self.tags
 
     def offers(self, step: Step) -> bool:
         if len(step.group) <= DIRECT_GROUP_LIMIT:
@@ -123,7 +132,7 @@ def _in_pieces(swaps: Swaps) -> Swaps:
     """As bytes, and in several pieces where a message is too long. Both peers cut theirs alike."""
 
     def pieces(array: Array | None) -> list[Array]:
-        flat = _NOTHING if array is None else _as_bytes(array)
+        flat = bytearray() if array is None else _as_bytes(array)
         return [flat[at : at + MESSAGE_LIMIT_BYTES] for at in range(0, len(flat) or 1, MESSAGE_LIMIT_BYTES)]
 
     return [

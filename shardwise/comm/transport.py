@@ -1,6 +1,6 @@
 """What the executor needs from a way of moving bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from shardwise.comm.devices import Array
@@ -9,7 +9,9 @@ from shardwise.comm.mpi_transport import mpi_transport
 from shardwise.comm.plan import Step
 from shardwise.comm.waiting import Swaps
 
-__all__ = ["Transport", "describe", "transport_for"]
+__all__ = ["Exchange", "Transport", "describe", "exchanger", "transport_for"]
+
+Exchange = Callable[[Swaps], None]
 
 
 class Transport(Protocol):
@@ -31,4 +33,12 @@ class Transport(Protocol):
 
 
 def transport_for(step: Step) -> Transport:
+    """Ask only as the step runs: ranks on GPUs choose their transport together."""
     return mpi_transport() if step.transfer.source.device == "cpu" else gpu_transport(step)
+
+
+def exchanger(step: Step) -> Exchange:
+    """The `exchange` of the step's transport."""
+    if step.transfer.source.device == "cpu":
+        return mpi_transport().exchanger(step)
+    return lambda swaps: gpu_transport(step).exchange(step, swaps)

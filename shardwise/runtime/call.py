@@ -13,11 +13,11 @@ import numpy as np
 from shardwise.comm import buffers, timeline
 from shardwise.comm.devices import array_module, require_device, require_ufunc
 from shardwise.comm.dtypes import is_inexact
-from shardwise.comm.execute import run_steps
-from shardwise.comm.plan import Step, Transfer, plan_transfer, transfer_cost
+from shardwise.comm.execute import Route
+from shardwise.comm.plan import Transfer, plan_transfer, transfer_cost
 from shardwise.comm.world import rank, require_in_world
 from shardwise.errors import UsageError
-from shardwise.layout import Box, DistAttr, TensorSpec, box_shape
+from shardwise.layout import Box, DistAttr, Shape, TensorSpec, box_shape
 from shardwise.runtime.kernels.cuda.promotion import with_numpy_dtypes
 
 if TYPE_CHECKING:
@@ -80,8 +80,10 @@ class Call:
         """Bound to this rank; None until the first run, and on ranks that hold no output."""
         self.direct: Callable[..., Any] | None = None
         """The kernel, where running the call is nothing more than that."""
-        self._steps: list[tuple[int, tuple[Step, ...], tuple[int, ...] | None]] | None = None
+        self._routes: list[tuple[int, Route, Shape | None]] | None = None
         self._checked = False
+        self._lone_kernel: Callable[..., Any] | None = None
+        """The kernel, where it gives one block and overwrites none."""
 
     def run(
         self, blocks: list[Any], attrs: dict[str, Any], donated: Sequence[int] = (), source: str | None = None
@@ -90,16 +92,31 @@ class Call:
 
         The memory of the inputs in `donated` may be written to.
         """
-        steps = self._bind() if self._steps is None else self._steps
-        for index, plan, view in steps:
+        routes = self._bind() if self._routes is None else self._routes
+        for index, route, view in routes:
             if view is not None:
                 blocks[index] = blocks[index].reshape(-1)[: math.prod(view)].reshape(view)
-            blocks[index] = run_steps(plan, blocks[index], self.label, source)
+            blocks[index] = route.run(blocks[index], self.label, source)
         if self.kernel is None:
             return [None] * len(self.outputs)
         if timeline.recordings:
             return timeline.timed(partial(self._compute, blocks, attrs, donated), self.label, source)
         return self._compute(blocks, attrs, donated)
+
+    def shortcut(self, attrs: dict[str, Any]) -> Callable[..., Any] | None:
+        """`run` as a function from blocks to a block, once a run has shown that it is no more than that."""
+        routes, label = self._routes or (), self.label
+        if self._lone_kernel is None or any(view is not None for _, _, view in routes):
+            return None
+        kernel = partial(self._lone_kernel, **attrs)
+
+        def run(*given: Any) -> Any:
+            blocks = [*given]
+            for index, route, _ in routes:
+                blocks[index] = route.run(blocks[index], label)
+            return kernel(*blocks)
+
+        return run if routes else kernel
 
     def _compute(self, blocks: list[Any], attrs: dict[str, Any], donated: Sequence[int]) -> list[Any]:
         assert self.kernel is not None
@@ -122,8 +139,8 @@ class Call:
             self._check(results)
         return results
 
-    def _bind(self) -> list[tuple[int, tuple[Step, ...], tuple[int, ...] | None]]:
-        me, steps = rank(), []
+    def _bind(self) -> list[tuple[int, Route, Shape | None]]:
+        me, routes = rank(), []
         require_in_world(self.output.mesh)
         for spec in filter(None, self.outputs):
             require_device(spec.device, spec.dtype)
@@ -133,11 +150,11 @@ class Call:
             view, given = None, self.inputs[index]
             if given and transfer.source.shape != given.shape and me in given.mesh:
                 view = transfer.held_shape(me)
-            steps.append((index, plan_transfer(transfer, me), view))
+            routes.append((index, Route(plan_transfer(transfer, me)), view))
         if me in self.output.mesh:
             self.kernel = self._bound_kernel(me)
-        self._steps = steps
-        return steps
+        self._routes = routes
+        return routes
 
     def _bound_kernel(self, me: int) -> Callable[..., Any]:
         op, kernel, output = self.op, self.op.kernel, self.output
@@ -170,8 +187,9 @@ class Call:
                     f"`dtype` and signature declare {declared[0]} and {declared[1]}"
                 )
         self._checked = True
-        if not self.transfers and not self.op.overwrites and len(self.outputs) == 1:
-            self.direct = self.kernel
+        if not self.op.overwrites and len(self.outputs) == 1:
+            self._lone_kernel = self.kernel
+            self.direct = None if self.transfers else self.kernel
 
 
 def _into_pooled(

@@ -6,26 +6,50 @@ Anything else that reads it computes it first. It moves no data, so a rank may d
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
+from shardwise.comm.devices import Array
 from shardwise.layout import TensorSpec
 from shardwise.runtime.dispatch import Function
-from shardwise.runtime.expressions import LARGE_BYTES
+from shardwise.runtime.expressions import LARGE_BYTES, Instruction
+from shardwise.runtime.kernels.tuning import accumulating
 from shardwise.runtime.mode import mode, switched
 from shardwise.runtime.tensor import STORED_BLOCK, DistTensor
 
 
-class Deferred(DistTensor):
-    """Stores the arguments of `defer` until it is read."""
+class Form:
+    """A kind of term for one spec: `compute(x, factor, **attrs)`, which has the spec of x.
 
+    `adder(y, x, factor, **attrs)` adds it to y, and `accumulate` does so in place on their blocks.
+    """
+
+    def __init__(self, compute: Callable[..., DistTensor], adder: Function, **attrs: Any) -> None:
+        self.compute, self.adder, self.attrs = compute, adder, attrs
+        self.accumulate = accumulating(adder.kernel, **attrs)
+
+
+class Deferred(DistTensor):
     __slots__ = ()
+    term: tuple[Form, Array, float] = STORED_BLOCK
+    """The form, the block of x and the factor, which stand in the place of a block."""
+
+    def __init__(self, term: tuple[Form, Array, float], spec: TensorSpec, reader: Instruction | None) -> None:
+        self.term = term  # type: ignore[misc]
+        self._spec, self._reader = spec, reader
+        self._slot, self._is_selection = None, False
+
+    def operands(self, spent: bool) -> tuple[Form, DistTensor, float]:
+        """The form, x and the factor. A `spent` term lets go of x, whose memory may then be reused."""
+        form, block, factor = self.term
+        if spent:
+            self._block = None
+        return form, DistTensor(block, self._spec), factor
 
     def compute(self) -> Any:
         """Become a plain tensor, and return its block."""
-        compute, _, x, factor, attrs = STORED_BLOCK.__get__(self)
+        form, x, factor = self.operands(spent=True)
         with switched(tracer=None):
-            self._block = block = compute(x, factor, **attrs)._block
+            self._block = block = form.compute(x, factor, **form.attrs)._block
         return block
 
     @property
@@ -38,16 +62,6 @@ class Deferred(DistTensor):
         self._block = block
 
 
-def defer(
-    compute: Callable[..., DistTensor], adder: Function, x: DistTensor, factor: Any, attrs: dict[str, Any]
-) -> DistTensor:
-    """`compute(x, factor, **attrs)`, which has the spec of x. `adder(y, x, factor, **attrs)` adds it to y."""
-    term = DistTensor((compute, adder, x.detach(), factor, attrs), x._spec)
-    term.__class__ = Deferred
-    return term
-
-
-@lru_cache(maxsize=256)
 def is_deferrable(spec: TensorSpec) -> bool:
     return (
         spec.nbytes >= LARGE_BYTES

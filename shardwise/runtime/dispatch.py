@@ -38,6 +38,8 @@ SCALAR_TYPES = frozenset(
 )
 """Operands that reach a kernel as they are, so that Python's numbers promote weakly, as in NumPy."""
 
+Binary = Callable[[DistTensor, DistTensor], DistTensor]
+
 _calls: dict[tuple[Any, ...], Call] = {}
 
 
@@ -128,6 +130,25 @@ class Function(Op):
         except (OverflowError, ValueError) as error:
             raise_as_own(error, self.name)
         return True
+
+    def prepared(self, first: TensorSpec, second: TensorSpec, **attrs: Any) -> Binary:
+        """The op on two tensors of these very specs. A caller that keeps it spares each call the look-up."""
+        call = self.work_out([first, second], None, attrs)
+        shortcut: Callable[..., Any] | None = None
+
+        def run(x: DistTensor, y: DistTensor) -> DistTensor:
+            nonlocal shortcut
+            tracked = mode.records_grad and (x._slot is not None or y._slot is not None)
+            if shortcut is None or tracked or recordings or mode.tracer is not None or not mode.implicit_comm:
+                result = self._run(call, (x, y), [x._block, y._block], None, attrs, tracked, ())
+                shortcut = shortcut or call.shortcut(attrs)
+                return result
+            try:
+                return DistTensor(shortcut(x._block, y._block), call.output)
+            except (OverflowError, ValueError) as error:
+                raise_as_own(error, self.name)
+
+        return run
 
     def look_up(self, operands: Sequence[Any], layout: DistAttr | None, attrs: dict[str, Any]) -> Call:
         """The Call for these tensors and scalars, without running it."""

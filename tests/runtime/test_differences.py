@@ -5,6 +5,7 @@ import pytest
 
 import shardwise as sw
 from shardwise.runtime.kernels.cpu.differences import add_difference, difference
+from shardwise.runtime.kernels.differences import Stencil
 from tests.support import all_layouts, assert_same, distribute, sample, world_meshes
 
 
@@ -62,13 +63,14 @@ def test_the_fused_loop_handles_every_kind_of_edge(dtype, width, leading):
         return (*leading, length) if width == 1 else (*leading, length, width)
 
     for lengths, zeros in itertools.product(
-        itertools.product((1, 2, 3, 17, 18, 19, 34, 37), range(3), range(3)),
+        itertools.product((1, 2, 3, 17, 18, 19, 32, 33, 34, 37), range(3), range(3)),
         itertools.product(range(3), repeat=2),
     ):
         own, before, after = (sample(shape(length), dtype, seed) for seed, length in enumerate(lengths))
         head, tail = (np.zeros(shape(count), dtype) for count in zeros)
         expected = np.diff(np.concatenate([head, before, own, after, tail], axis), 2, axis)
-        found = difference(own, before, after, np.full_like(expected, np.nan), n=2, axis=axis, zeros=zeros)
+        halo = np.concatenate([before, after], axis)
+        found = difference(own, halo, np.full_like(expected, np.nan), Stencil(2, axis, zeros, *lengths[1:]))
         np.testing.assert_array_equal(found, expected)
         if sum(zeros) == 2:
             total = sample(own.shape, dtype, seed=3)

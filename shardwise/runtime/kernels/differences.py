@@ -1,5 +1,7 @@
 """Differences along an axis."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from shardwise.comm import buffers
@@ -8,14 +10,21 @@ from shardwise.layout import resized
 from shardwise.runtime.kernels.tuning import tunable
 
 
-@tunable
-def difference(
-    own: Array, before: Array, after: Array, out: Array, *, n: int, axis: int, zeros: tuple[int, int]
-) -> Array:
-    """np.diff into `out`, of `before`, `own` and `after` end to end, between so many `zeros` on each side.
+class Stencil(NamedTuple):
+    """Differences of order `n`, where `axis` holds zeros, a piece of a halo, a block, a piece and zeros."""
 
-    Only the edges of `own` are copied.
-    """
+    n: int
+    axis: int
+    zeros: tuple[int, int]
+    before: int = 0
+    after: int = 0
+    """How long the two pieces are. They lie end to end in the halo."""
+
+
+@tunable
+def difference(own: Array, halo: Array, out: Array, stencil: Stencil) -> Array:
+    """Only the edges of `own` are copied."""
+    n, axis, zeros, before, after = stencil
 
     def cut(block: Array, start: int | None, stop: int | None) -> Array:
         return block[(*[slice(None)] * axis, slice(start, stop))]
@@ -29,8 +38,11 @@ def difference(
             x = minus(cut(x, 1, None), cut(x, None, -1))
         minus(cut(x, 1, None), cut(x, None, -1), out=into)
 
-    head, tail = [padding(zeros[0]), before], [after, padding(zeros[1])]
-    start, length = zeros[0] + before.shape[axis], own.shape[axis]
+    head, tail = (
+        [padding(zeros[0]), cut(halo, 0, before)],
+        [cut(halo, before, before + after), padding(zeros[1])],
+    )
+    start, length = zeros[0] + before, own.shape[axis]
     if length <= n:
         subtract(np.concatenate([*head, own, *tail], axis), out)
         return out
@@ -48,7 +60,7 @@ def add_difference(
     y: Array, x: Array, sign: float, *, axis: int, zeros: tuple[int, int], out: Array = None
 ) -> Array:
     """y plus or minus the differences of x whose order is the count of `zeros`, so that the shape stays."""
-    term, nothing = buffers.empty_like(x), x[(*[slice(None)] * axis, slice(0))]
+    term = buffers.empty_like(x)
     if x.size:
-        difference(x, nothing, nothing, term, n=sum(zeros), axis=axis, zeros=zeros)
+        difference(x, x, term, Stencil(sum(zeros), axis, zeros))
     return (np.add if sign > 0 else np.subtract)(y, term, out=term if out is None else out)

@@ -14,7 +14,7 @@ from typing import Any, TypeVar, overload
 
 import numpy as np
 
-from shardwise.comm.devices import device_of
+from shardwise.comm.devices import Array, device_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -45,7 +45,26 @@ def tunable(plain: Any = None, /, *, work: Callable[..., int] | None = None) -> 
                 return result
         return plain(*blocks, **attrs)
 
+    kernel.work = work or np.size  # type: ignore[attr-defined]
     return kernel
+
+
+def accumulating(kernel: Any, **attrs: Any) -> Callable[[Array, Array, float], None]:
+    """A tunable `kernel(y, x, factor, out=y)`, for host blocks of one shape. Once chosen, a twin stays."""
+    plain, twin = _bound(kernel.__wrapped__, attrs), None
+
+    def accumulate(y: Array, x: Array, factor: float) -> None:
+        nonlocal twin
+        if twin is None and kernel.work(y) >= TUNED_FROM_ELEMENTS:
+            twin = _bound(_twin(kernel.__wrapped__, "cpu"), attrs)
+        if twin is None or twin(y, x, factor, out=y) is NotImplemented:
+            plain(y, x, factor, out=y)
+
+    return accumulate
+
+
+def _bound(kernel: Any, attrs: dict[str, Any]) -> Callable[..., Any]:
+    return functools.partial(kernel, **attrs) if attrs else kernel
 
 
 def tunable_in_float32(plain: F) -> F:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
@@ -18,9 +19,9 @@ from shardwise.errors import ArgumentError, ShapeError
 from shardwise.layout import Shape, TensorSpec, normalize_axis, overlap, parts, resized
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
-from shardwise.runtime.deferred import defer, is_deferrable, is_unrecorded
-from shardwise.runtime.dispatch import SCALAR_TYPES, Function, as_tensor, define_op
-from shardwise.runtime.kernels.differences import add_difference, difference
+from shardwise.runtime.deferred import Deferred, Form, is_deferrable, is_unrecorded
+from shardwise.runtime.dispatch import SCALAR_TYPES, Binary, Function, as_tensor, define_op
+from shardwise.runtime.kernels.differences import Stencil, add_difference, difference
 from shardwise.runtime.op import like_first
 from shardwise.runtime.ops.joining import all_but, concatenate
 from shardwise.runtime.ops.moves import moved
@@ -61,22 +62,22 @@ def _gradient(g: DistTensor, *_: Any, n: int, axis: int, zeros: Zeros) -> tuple[
 
 @define_op("diff", _signature, exchange=_exchange, dtype=like_first, gradient=_gradient)
 def _diff(held: Array, halo: Array, *, n: int, axis: int, zeros: Zeros, site: Site) -> Array:
-    result = buffers.empty_like(held, site.shape)
-    if not result.size:
-        return result
-    own, before, after, zeros = _sources(site, n, axis, zeros)
-    return difference(held[own], halo[before], halo[after], result, n=n, axis=axis, zeros=zeros)
+    new_block, own, stencil = _sources(site, n, axis, zeros)
+    return difference(held[own], halo, new_block(), stencil) if stencil else new_block()
 
 
 @lru_cache(maxsize=256)
-def _sources(site: Site, n: int, axis: int, zeros: Zeros) -> tuple[Region, Region, Region, Zeros]:
-    """What this rank computes from: a region of its block, two of its halo, and so many of the zeros."""
-    needed, held = _needed(site.box[axis], n, zeros), site.input_boxes[0][axis]
-    edges = needed.start, 0, held.start, held.stop, site.inputs[0].shape[axis], needed.stop
+def _sources(
+    site: Site, n: int, axis: int, zeros: Zeros
+) -> tuple[Callable[[], Array], Region, Stencil | None]:
+    """This rank's memory for the result, the region of its block that it reads, and what lies around that."""
+    needed, held, x = _needed(site.box[axis], n, zeros), site.input_boxes[0][axis], site.inputs[0]
+    edges = needed.start, 0, held.start, held.stop, x.shape[axis], needed.stop
     leading, before, own, after, trailing = (len(overlap(needed, range(*pair))) for pair in pairwise(edges))
-    first, lead = max(needed.start - held.start, 0), [slice(None)] * axis
-    cuts = slice(first, first + own), slice(before), slice(before, before + after)
-    return (*lead, cuts[0]), (*lead, cuts[1]), (*lead, cuts[2]), (leading, trailing)
+    first = max(needed.start - held.start, 0)
+    region = (*[slice(None)] * axis, slice(first, first + own))
+    stencil = Stencil(n, axis, (leading, trailing), before, after) if all(site.shape) else None
+    return buffers.allocator(site.shape, x.dtype, x.device), region, stencil
 
 
 def _sum_signature(y: Shape, x: Shape, _: Shape, *, axis: int, zeros: Zeros) -> Signature:
@@ -105,40 +106,40 @@ _add_diff = Function(
 
 
 @implements(np.diff)
-def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> DistTensor:
+def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None) -> DistTensor:
     if not isinstance(a, DistTensor):
         a = as_tensor(a, prepend if isinstance(prepend, DistTensor) else append)
-    if (n := operator.index(n)) < 0:
+    if type(n) is not int or type(axis) is not int:
+        n, axis = operator.index(n), normalize_axis(axis, a.ndim)
+    are_numbers = type(prepend) in SCALAR_TYPES and type(append) in SCALAR_TYPES
+    if are_numbers and (differences := _between_zeros(a._spec, n, axis, prepend, append)):
+        return differences(a, a)
+    if n < 0:
         raise ArgumentError(f"diff: the order n cannot be negative, but is {n}")
     if n == 0:
         return a.copy()
-    spec = a._spec
-    if not spec.shape:
+    if not a.shape:
         raise ShapeError("diff needs a tensor with at least one axis")
-    axis = normalize_axis(axis, len(spec.shape))
-    are_numbers = type(prepend) in SCALAR_TYPES and type(append) in SCALAR_TYPES
-    if not are_numbers or not (plan := _between_zeros(spec, n, axis, prepend, append)):
-        flat = resized(spec.shape, axis, 1)
-        given = [as_tensor(part, a) for part in (prepend, a, append) if part is not None]
-        return diff(concatenate([x if x.ndim else broadcast_to(x, flat) for x in given], axis), n, axis)
-    n, zeros, is_term = plan
-    if is_term and is_unrecorded(a):
-        # As in a Laplacian, which sums the differences along all axes.
-        return defer(_signed, _add_diff, a, 1.0, {"axis": axis, "zeros": zeros})
-    if spec.gathered is not None:
-        # A halo comes from the layout that the op sees. Left to the op, each input would be gathered.
-        a = moved(a, spec.gathered, "diff")
-    return _diff(a, a, n=n, axis=axis, zeros=zeros)
+    flat = resized(a.shape, normalize_axis(axis, a.ndim), 1)
+    given = [as_tensor(part, a) for part in (prepend, a, append) if part is not None]
+    return diff(concatenate([x if x.ndim else broadcast_to(x, flat) for x in given], axis), n, axis)
 
 
-@lru_cache(maxsize=256, typed=True)
-def _between_zeros(spec: TensorSpec, n: int, axis: int, *ends: Any) -> tuple[int, Zeros, bool] | None:
-    """The order, the zeros, and whether a sum can compute the result in its own pass.
-
-    None unless each end is absent, or a 0 that leaves the dtype as it is.
-    """
+@lru_cache(maxsize=1024, typed=True)
+def _between_zeros(spec: TensorSpec, n: int, axis: int, *ends: Any) -> Binary | None:
+    """`_diff` for this spec; None unless each end is absent, or a 0 that leaves the dtype as it is."""
+    if n < 1 or not spec.shape:
+        return None
     if any(end is not None and (end != 0 or not np.can_cast(type(end), spec.dtype)) for end in ends):
         return None
-    leading, trailing = (int(end is not None) for end in ends)
-    is_term = leading + trailing == n and not spec.attr.dims_mapping[axis] and is_deferrable(spec)
-    return min(n, spec.shape[axis] + leading + trailing) or 1, (leading, trailing), is_term
+    axis, zeros = normalize_axis(axis, spec.ndim), tuple(int(end is not None) for end in ends)
+    attrs: dict[str, Any] = {"n": min(n, spec.shape[axis] + sum(zeros)) or 1, "axis": axis, "zeros": zeros}
+    if (gathered := spec.gathered) is not None:
+        # A halo comes from the layout that the op sees. Left to the op, each input would be gathered.
+        return lambda x, _: _diff(*[moved(x, gathered, "diff")] * 2, **attrs)
+    computed = _diff.prepared(spec, spec, **attrs)
+    if sum(zeros) != n or spec.attr.dims_mapping[axis] or not is_deferrable(spec):
+        return computed
+    # As in a Laplacian, which sums the differences along all axes.
+    form = Form(_signed, _add_diff, axis=axis, zeros=zeros)
+    return lambda x, _: Deferred((form, x._block, 1.0), spec, None) if is_unrecorded(x) else computed(x, x)

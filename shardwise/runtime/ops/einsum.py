@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from shardwise.comm.dtypes import as_dtype
 from shardwise.errors import DTypeError, ShapeError
-from shardwise.layout import Shape, normalize_axes
+from shardwise.layout import Shape, TensorSpec, normalize_axes
 from shardwise.rules import Signature
-from shardwise.runtime.dispatch import SCALAR_TYPES, Function, lift
+from shardwise.runtime.dispatch import SCALAR_TYPES, Binary, Function, lift
 from shardwise.runtime.effort import PRODUCT
 from shardwise.runtime.equations import LETTERS, Simplification, from_sublists, plan_einsum
 from shardwise.runtime.kernels import contraction
@@ -134,17 +134,19 @@ def inner(a: Any, b: Any) -> DistTensor:
 def vdot(a: Any, b: Any) -> DistTensor:
     if type(a) is not DistTensor or type(b) is not DistTensor:
         a, b = _tensors((a, b), "vdot")
-    spec = a._spec
-    if spec.shape != b._spec.shape:
-        if a.size != b.size:
-            raise ShapeError(f"vdot needs equally many elements, but the shapes are {a.shape} and {b.shape}")
-        b = b.reshape(a.shape)
-    return _contract(a.conj() if spec.dtype.kind == "c" else a, b, equation=_over_all_axes(len(spec.shape)))
+    return _vdot_for(a._spec, b._spec)(a, b)
 
 
-@cache
-def _over_all_axes(ndim: int) -> str:
-    return f"{LETTERS[:ndim]},{LETTERS[:ndim]}->"
+@lru_cache(maxsize=1024)
+def _vdot_for(a: TensorSpec, b: TensorSpec) -> Binary:
+    if a.size != b.size:
+        raise ShapeError(f"vdot needs equally many elements, but the shapes are {a.shape} and {b.shape}")
+    equation = f"{LETTERS[: a.ndim]},{LETTERS[: a.ndim]}->"
+    if a.shape != b.shape:
+        return lambda x, y: vdot(x, y.reshape(a.shape))
+    if a.dtype.kind == "c":
+        return lambda x, y: _contract(x.conj(), y, equation=equation)
+    return _contract.prepared(a, b, equation=equation)
 
 
 @implements(np.vecdot, np.linalg.vecdot)

@@ -10,8 +10,8 @@ import numpy as np
 
 from shardwise.comm import buffers
 from shardwise.comm.devices import Array, module_for, to_device
-from shardwise.comm.execute import run_steps
-from shardwise.comm.plan import Step, Transfer, plan_transfer
+from shardwise.comm.execute import Route
+from shardwise.comm.plan import Transfer, plan_transfer
 from shardwise.comm.world import init_mesh, rank
 from shardwise.errors import DTypeError, UsageError
 from shardwise.layout import DistAttr, PlacementsLike, ProcessMesh, Shape, TensorSpec, as_attr
@@ -84,7 +84,7 @@ def reduced(x: DistTensor, cause: str) -> DistTensor:
 def _whole_on_host(x: DistTensor, everywhere: bool) -> np.ndarray:
     """It may be the tensor's own memory."""
     require_values("reading a tensor (numpy(), item(), float(), `if`)")
-    block = run_steps(_steps_to_whole(x._spec, everywhere), x._block, "numpy")
+    block = _route_to_whole(x._spec, everywhere).run(x._block, "numpy")
     return block if x._spec.device == "cpu" else to_device(block, "cpu")  # type: ignore[return-value]
 
 
@@ -99,7 +99,7 @@ def _whole_value(x: DistTensor, everywhere: bool) -> np.ndarray:
 
 
 @lru_cache(maxsize=1024)
-def _steps_to_whole(spec: TensorSpec, everywhere: bool) -> tuple[Step, ...]:
+def _route_to_whole(spec: TensorSpec, everywhere: bool) -> Route:
     mesh = init_mesh() if everywhere and spec.mesh.size() != init_mesh().size() else spec.mesh
     if rank() not in mesh:
         raise UsageError(
@@ -107,7 +107,9 @@ def _steps_to_whole(spec: TensorSpec, everywhere: bool) -> tuple[Step, ...]:
             "call x.numpy(everywhere=True) on all ranks"
         )
     whole = DistAttr.replicated(mesh, spec.ndim)
-    return () if whole is spec.attr else plan_transfer(Transfer(spec.with_attr(spec.attr), whole), rank())
+    return Route(
+        () if whole is spec.attr else plan_transfer(Transfer(spec.with_attr(spec.attr), whole), rank())
+    )
 
 
 class _ToDevice(Function):

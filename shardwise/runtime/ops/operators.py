@@ -6,16 +6,18 @@ As in NumPy, the `+` in `x * y + z` writes over the product. And a sum computes 
 
 from __future__ import annotations
 
+from functools import lru_cache, partial
 from types import FrameType
 from typing import Any
 
 import numpy as np
+from numpy import add, divide, multiply, subtract
 
-from shardwise.comm import buffers
+from shardwise.comm.buffers import is_exclusive
 from shardwise.comm.timeline import recordings
 from shardwise.errors import UsageError
 from shardwise.layout import DistAttr, TensorSpec
-from shardwise.runtime.deferred import Deferred, defer, is_deferrable, is_unrecorded
+from shardwise.runtime.deferred import Deferred, Form, is_deferrable, is_unrecorded
 from shardwise.runtime.dispatch import Function
 from shardwise.runtime.expressions import next_operator
 from shardwise.runtime.kernels.scaled import add_scaled
@@ -24,11 +26,11 @@ from shardwise.runtime.op import like_first
 from shardwise.runtime.ops.elementwise import elementwise, ufunc_op
 from shardwise.runtime.ops.writing import update, write
 from shardwise.runtime.registry import HANDLERS, implements
-from shardwise.runtime.tensor import STORED_BLOCK, DistTensor
+from shardwise.runtime.tensor import DistTensor
 
 # These round alike whether or not they write over an operand, so replicas agree.
-_OVERWRITING = frozenset({np.add, np.subtract, np.multiply, np.divide})
-_SUMS = frozenset({np.add, np.subtract})
+_OVERWRITING = frozenset({add, subtract, multiply, divide})
+_SUMS = frozenset({add, subtract})
 
 _add_scaled = Function(
     "add_scaled",
@@ -59,11 +61,11 @@ def operate(ufunc: np.ufunc, left: Any, right: Any, unnamed: tuple[bool, bool], 
     """`unnamed` tells which operands have no reference but the one that the operator was given."""
     if ufunc not in _OVERWRITING or mode.tracer is not None:
         return marked(HANDLERS[ufunc](left, right), frame)
-    if ufunc is np.multiply and (reader := next_operator(frame)):
-        product = _scaled(right, left) if getattr(left, "ndim", 0) else _scaled(left, right)
-        if product is not None:
-            product._reader = reader
-            return product
+    if ufunc is multiply and (reader := next_operator(frame)):
+        factor, x = (right, left) if type(left) is DistTensor and left._spec.shape else (left, right)
+        form = type(x) is DistTensor and is_unrecorded(x) and _scaling(x._spec)
+        if form and (type(factor) is float or (factor := _as_float(factor, x._spec)) is not None):
+            return Deferred((form, x._block, factor), x._spec, reader)
 
     # Code written in C, such as an array of objects, may pass on its only reference and yet keep it.
     # So a temporary must also have been made for this very operator.
@@ -73,11 +75,10 @@ def operate(ufunc: np.ufunc, left: Any, right: Any, unnamed: tuple[bool, bool], 
             if unnamed[index] and operand._reader == here:
                 spent.append(index)
             operand._reader = None
-    swapped = ufunc is np.add and type(right) is not Deferred
-    if term := _term(operands[swapped], operands[not swapped], ufunc):
-        adder, x, factor, attrs = term
-        donated = [1 - index for index in spent] if swapped else spent
-        result = adder.consuming(donated, operands[swapped], x, factor, **attrs)
+    swapped = ufunc is add and type(right) is not Deferred
+    y, other = operands[swapped], operands[not swapped]
+    if type(other) is Deferred and isinstance(y, DistTensor) and _joins(ufunc, y, other):
+        result = _sum(ufunc, y, other, [1 - index for index in spent] if swapped else spent)
     else:
         result = ufunc_op(ufunc).consuming(spent, left, right) if spent else HANDLERS[ufunc](left, right)
     for index in spent:
@@ -97,42 +98,43 @@ def marked(result: Any, frame: FrameType) -> Any:
 
 @implements("in place")
 def operate_in_place(ufunc: np.ufunc, target: DistTensor, other: Any) -> DistTensor:
-    if type(other) is not Deferred or not (term := _term(target, other, ufunc)):
+    if type(other) is not Deferred or not _joins(ufunc, target, other):
         return update(ufunc, (target, other), target)
-    adder, x, factor, attrs = term
     blocks = [target._block]
-    if blocks[0] is not None and not recordings and buffers.is_exclusive(blocks, 0, other_owners=1):
+    if blocks[0] is not None and not recordings and is_exclusive(blocks, 0, other_owners=1):
         # The term moves nothing and has the target's spec, so there is no call to work out.
-        adder.kernel(blocks[0], x._block, factor, out=blocks[0], **attrs)
+        form, x, factor = other.term
+        form.accumulate(blocks[0], x, factor if ufunc is add else -factor)
         return target
     del blocks
-    result = adder.consuming((0,), target, x, factor, layout=target.dist_attr, **attrs)
-    return write(target, result, ufunc.__name__)
+    return write(target, _sum(ufunc, target, other, [0], target.dist_attr), ufunc.__name__)
 
 
-def _scaled(factor: Any, x: Any) -> DistTensor | None:
-    if type(x) is not DistTensor or not is_deferrable(spec := x._spec) or not is_unrecorded(x):
-        return None
-    number = spec.dtype.type
+def _joins(ufunc: np.ufunc, y: DistTensor, term: Deferred) -> bool:
+    """Whether `ufunc(y, term)` does nothing but add the term to y, or subtract it."""
+    return (
+        ufunc in _SUMS and y._spec is term._spec and y is not term and term._slot is None and is_unrecorded(y)
+    )
+
+
+def _sum(
+    ufunc: np.ufunc, y: DistTensor, term: Deferred, spent: list[int], layout: DistAttr | None = None
+) -> DistTensor:
+    form, x, factor = term.operands(spent=1 in spent)
+    return form.adder.consuming(spent, y, x, factor if ufunc is add else -factor, layout=layout, **form.attrs)
+
+
+@lru_cache(maxsize=256)
+def _scaling(spec: TensorSpec) -> Form | None:
+    return Form(partial(ufunc_op(multiply).consuming, (0,)), _add_scaled) if is_deferrable(spec) else None
+
+
+def _as_float(factor: Any, spec: TensorSpec) -> float | None:
+    """None unless `factor` is a number that leaves a product with this spec as it is."""
     if type(factor) is DistTensor:
         whole = TensorSpec((), DistAttr.replicated(spec.mesh, 0), spec.dtype)
         if factor._spec is not whole or not is_unrecorded(factor):
             return None
-        factor = 0 if factor._block is None else factor._block[()]
-    elif type(factor) not in (float, number) and (type(factor) is not int or abs(factor) > 2**53):
-        return None
-    return defer(_multiplied, _add_scaled, x, number(factor), {})
-
-
-def _multiplied(x: DistTensor, factor: Any) -> DistTensor:
-    return ufunc_op(np.multiply).consuming((0,), x, factor)
-
-
-def _term(y: Any, term: Any, ufunc: np.ufunc) -> tuple[Function, DistTensor, Any, dict[str, Any]] | None:
-    """The op and its other arguments that add to y, if that is all that `ufunc(y, term)` does."""
-    if type(term) is not Deferred or ufunc not in _SUMS or not isinstance(y, DistTensor) or y is term:
-        return None
-    if y._spec is not term._spec or term._slot is not None or not is_unrecorded(y):
-        return None
-    _, adder, x, factor, attrs = STORED_BLOCK.__get__(term)
-    return adder, x, factor if ufunc is np.add else -factor, attrs
+        return 0.0 if factor._block is None else float(factor._block)
+    is_exact = type(factor) is spec.dtype.type or (type(factor) is int and abs(factor) <= 2**53)
+    return float(factor) if is_exact else None

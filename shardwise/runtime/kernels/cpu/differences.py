@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
-import math
+from math import prod
 from typing import Any
 
 from shardwise.comm.devices import Array
 from shardwise.runtime.kernels.cpu.jit import compiled, inlined
-from shardwise.runtime.kernels.cpu.lanes import WIDTH, load_full, read_ahead, store_full, zeros_like
+from shardwise.runtime.kernels.cpu.lanes import (
+    WIDTH,
+    load_full,
+    predecessors,
+    read_ahead,
+    store_full,
+    successors,
+    zeros_like,
+)
 from shardwise.runtime.kernels.cpu.operands import flat
+from shardwise.runtime.kernels.differences import Stencil
 
 _BAND = 4
 _BANDED_FROM = 8 * WIDTH
@@ -35,10 +44,15 @@ def _elements(before: Array, own: Array, after: Array, at: int, zeros: Any) -> A
 
 
 @inlined
+def _onto(ys: Array, at: int, sign: float, values: Any) -> Any:
+    return values if ys is None else load_full(ys, 0, at) + sign * values
+
+
+@inlined
 def _inner(own: Array, at: int, stride: int, ys: Array, y_start: int, sign: float) -> Any:
     centre = load_full(own, 0, at + stride)
     values = (load_full(own, 0, at + 2 * stride) - centre) - (centre - load_full(own, 0, at))
-    return values if ys is None else load_full(ys, 0, y_start + at) + sign * values
+    return _onto(ys, y_start + at, sign, values)
 
 
 @inlined
@@ -59,32 +73,57 @@ def _in_bands(out: Array, own: Array, stride: int, start: int, inside: int) -> i
     return done
 
 
+@inlined
+def _along_row(out: Array, own: Array, first: Any, last: Any, ys: Array, y_start: int, sign: float) -> None:
+    """Of neighbours in memory, between `first` and `last`. Shuffles spare it loads across cache lines."""
+    at, end, earlier = 0, len(own) - WIDTH, (own[0] - first) - zeros_like(own)
+    while True:
+        read_ahead(own, at)
+        read_ahead(out, at)
+        slopes = load_full(own, 0, at + 1) - load_full(own, 0, at)
+        values = _onto(ys, y_start + at, sign, slopes - predecessors(earlier, slopes))
+        if at + WIDTH >= end:
+            break
+        store_full(out, 0, at, values)
+        at, earlier = at + WIDTH, slopes
+    # The last two vectors may overlap, so both are read before `out`, which may be y, changes.
+    middles = load_full(own, 0, end)
+    tail = (successors(middles, last) - middles) - (middles - load_full(own, 0, end - 1))
+    store_full(out, 0, end, _onto(ys, y_start + end, sign, tail))
+    store_full(out, 0, at, values)
+
+
 @compiled
 def _second(
     outs: Array,
     owns: Array,
-    befores: Array,
-    afters: Array,
+    halos: Array,
     length: int,
     stride: int,
-    leading: int,
+    padding: int,
+    ahead: int,
+    behind: int,
     ys: Array,
     sign: float,
 ) -> None:
-    """The arrays are flat. The axis has `length` in `owns`, and `leading` indices lie before those.
+    """The arrays are flat. With `ys`, the result is added to them.
 
-    With `ys`, the result is added to them.
+    The axis has `padding` zeros, `ahead` indices of `halos`, `length` of `owns` and `behind` more of `halos`.
     """
-    rows, start = len(owns) // (length * stride), leading * stride
-    out_rows, own_rows = outs.reshape(rows, -1), owns.reshape(rows, -1)
-    before_rows, after_rows = befores.reshape(rows, -1), afters.reshape(rows, -1)
+    rows, start = len(owns) // (length * stride), (padding + ahead) * stride
+    out_rows, own_rows, halo_rows = outs.reshape(rows, -1), owns.reshape(rows, -1), halos.reshape(rows, -1)
     inside = (length - 2) * stride
     inside = inside if inside >= WIDTH else 0
     next_to_last, in_vectors = (inside // WIDTH - 1) * WIDTH, stride // WIDTH * WIDTH
     zeros = zeros_like(owns)
     for row in range(rows):
-        out, own, before, after = out_rows[row], own_rows[row], before_rows[row], after_rows[row]
+        out, own, halo = out_rows[row], own_rows[row], halo_rows[row]
+        before, after = halo[: ahead * stride], halo[ahead * stride : (ahead + behind) * stride]
         y_at = row * len(out)
+        if start == stride == 1 and len(out) == length > WIDTH:
+            first, last = _element(before, own, after, -1), _element(before, own, after, length)
+            _along_row(out, own, first, last, ys, y_at, sign)
+            continue
         if inside:
             done = _in_bands(out, own, stride, start, inside) if ys is None and stride >= _BANDED_FROM else 0
             for at in range(done, next_to_last, WIDTH):
@@ -105,7 +144,7 @@ def _second(
                 middles = _elements(before, own, after, at - start + stride, zeros)
                 highs = _elements(before, own, after, at - start + 2 * stride, zeros)
                 values = (highs - middles) - (middles - lows)
-                store_full(out, 0, at, values if ys is None else load_full(ys, 0, y_at + at) + sign * values)
+                store_full(out, 0, at, _onto(ys, y_at + at, sign, values))
             for at in range(edge + in_vectors, edge + stride):
                 low = _element(before, own, after, at - start)
                 middle = _element(before, own, after, at - start + stride)
@@ -115,14 +154,13 @@ def _second(
             edge += stride + (inside if edge + stride == start else 0)
 
 
-def difference(
-    own: Array, before: Array, after: Array, out: Array, *, n: int, axis: int, zeros: tuple[int, int]
-) -> Any:
+def difference(own: Array, halo: Array, out: Array, stencil: Stencil) -> Any:
+    n, axis, zeros, before, after = stencil
     if n != 2 or own.dtype.char not in "fd":
         return NotImplemented
-    shape, leading = own.shape, zeros[0] + before.shape[axis]
-    blocks = out.ravel(), flat(own), before.ravel(), after.ravel()
-    _second(*blocks, shape[axis], math.prod(shape[axis + 1 :]), leading, None, 1.0)
+    (length, *later), owns = own.shape[axis:], flat(own)
+    halos = halo.ravel() if before or after else owns
+    _second(out.ravel(), owns, halos, length, prod(later), zeros[0], before, after, None, 1.0)
     return out
 
 
@@ -131,7 +169,6 @@ def add_difference(
 ) -> Any:
     if sum(zeros) != 2 or x.dtype.char not in "fd" or out is None or out is x:
         return NotImplemented
-    shape, outs = x.shape, out.ravel()
-    nothing, stride = outs[:0], math.prod(shape[axis + 1 :])
-    _second(outs, flat(x), nothing, nothing, shape[axis], stride, zeros[0], flat(y), sign)
+    (length, *later), outs, xs = x.shape[axis:], out.ravel(), flat(x)
+    _second(outs, xs, xs, length, prod(later), zeros[0], 0, 0, outs if y is out else flat(y), sign)
     return out

@@ -158,6 +158,22 @@ def where(_: Any, flags: Any, a: Any, b: Any) -> Any:
     return _widest(a, b)(flags, a, b), lower
 
 
+def _shifter(lanes: int) -> Any:
+    @intrinsic
+    def shifted(_: Any, a: Any, b: Any) -> Any:
+        picks = _WORDS(list(range(lanes, lanes + WIDTH)))
+        return _lanewise(lambda builder, first, second: builder.shuffle_vector(first, second, picks), a, b)
+
+    return shifted
+
+
+successors = _shifter(1)
+"""Of a's elements, with a and b end to end."""
+
+predecessors = _shifter(WIDTH - 1)
+"""Of b's elements, likewise."""
+
+
 def _folded(combine: Callable[..., Any], x: Lanes) -> Any:
     def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
         (value,) = values

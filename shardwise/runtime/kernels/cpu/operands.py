@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from shardwise.comm import buffers
+from shardwise.comm.devices import Array
 from shardwise.comm.dtypes import bfloat16
 
 
@@ -15,9 +16,9 @@ def are_single(*blocks: np.ndarray | None) -> bool:
     return all(block is None or block.dtype == np.float32 or block.dtype == bfloat16 for block in blocks)
 
 
-def flat(block: np.ndarray | None) -> np.ndarray | None:
+def flat(block: Array) -> Array:
     """Copied if need be. A twin never declines for strides: replicas may differ in those, but not in bits."""
-    return None if block is None else buffers.contiguous(block).reshape(-1)
+    return None if block is None else (block if block.flags.c_contiguous else buffers.copy(block)).ravel()
 
 
 def matrix(block: np.ndarray, axis: int = -1) -> np.ndarray:

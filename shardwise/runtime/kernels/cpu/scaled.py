@@ -11,13 +11,14 @@ import numpy as np
 from shardwise.comm.devices import Array
 from shardwise.runtime.kernels.cpu.jit import compiled
 from shardwise.runtime.kernels.cpu.lanes import WIDTH, load_full, read_ahead, store_full, sum_of
+from shardwise.runtime.kernels.cpu.operands import flat
 
 
 @partial(compiled, fuses=False)
 def _add_while_finite(out: Array, y: Array, x: Array, factor: float) -> int:
     """Works through both halves at once, since memory serves two streams faster than one.
 
-    Returns how many elements of each half it wrote.
+    Returns how many elements of each half it wrote, or -1 if that was all of `out`.
     """
     half = len(out) // (2 * WIDTH) * WIDTH
     for at in range(0, half, WIDTH):
@@ -30,18 +31,16 @@ def _add_while_finite(out: Array, y: Array, x: Array, factor: float) -> int:
             return at
         store_full(out, 0, at, first)
         store_full(out, 0, half + at, second)
-    return half
+    return half if 2 * half < len(out) else -1
 
 
 def add_scaled(y: Array, x: Array, factor: Any, *, out: Array = None) -> Any:
-    if out is None or not (x.flags.c_contiguous and y.flags.c_contiguous):
-        return NotImplemented
     # NumPy keeps its error state in a context variable, and is slow to report it.
-    if copy_context() and np.geterr()["under"] != "ignore":
+    if out is None or (copy_context() and np.geterr()["under"] != "ignore"):
         return NotImplemented
-    totals, ys, xs = out.ravel(), y.ravel(), x.ravel()
-    done = _add_while_finite(totals, ys, xs, y.dtype.type(factor))
-    if 2 * done < len(totals):
+    totals, xs = out.ravel(), flat(x)
+    ys = totals if y is out else flat(y)
+    if (done := _add_while_finite(totals, ys, xs, float(factor))) >= 0:
         # NumPy takes the rest, and so warns or raises for an overflow as `np.errstate` tells it to.
         half = len(totals) // (2 * WIDTH) * WIDTH
         for rest in (slice(done, half), slice(half + done, None)):
