@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import shardwise as sw
+from shardwise.runtime.kernels import differences as plain
 from shardwise.runtime.kernels.cpu.differences import add_difference, difference
 from shardwise.runtime.kernels.differences import Stencil
 from tests.support import all_layouts, assert_same, distribute, sample, world_meshes
@@ -108,3 +109,18 @@ def test_sums_of_differences_equal_numpys_bit_for_bit(mesh, shape, dtype):
             (*results, *sums(*tensors, axis), *tensors), (*sums(*arrays, axis) * 2, *arrays), strict=True
         ):
             np.testing.assert_array_equal(found.numpy(), expected)
+
+
+@pytest.mark.parametrize("copied_below", [0, np.inf])
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.float64])
+def test_the_plain_kernel_handles_every_kind_of_edge(monkeypatch, dtype, copied_below):
+    monkeypatch.setattr(plain, "_COPIED_BELOW_BYTES", copied_below)
+    for n, length, *around in itertools.product((1, 2, 3), (0, 2, 7), *[range(3)] * 4):
+        head, before, after, tail = (sample((2, count, 3), dtype, seed) for seed, count in enumerate(around))
+        own = sample((2, length, 3), dtype, seed=4)
+        whole = np.concatenate([np.zeros_like(head), before, own, after, np.zeros_like(tail)], 1)
+        if (expected := np.diff(whole, n, 1)).size:
+            stencil = Stencil(n, 1, (around[0], around[3]), *around[1:3])
+            halo = np.concatenate([before, after], 1)
+            found = plain.difference.__wrapped__(own, halo, np.ones_like(expected), stencil)
+            np.testing.assert_array_equal(found, expected)

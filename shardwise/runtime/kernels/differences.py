@@ -1,13 +1,16 @@
 """Differences along an axis."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardwise.comm import buffers
 from shardwise.comm.devices import Array
 from shardwise.layout import resized
-from shardwise.runtime.kernels.tuning import tunable
+from shardwise.runtime.kernels.tuning import TUNED_FROM_ELEMENTS, once_repaid, tunable
+
+# A smaller block is copied whole sooner than its edges are handled apart.
+_COPIED_BELOW_BYTES = 256 * 1024
 
 
 class Stencil(NamedTuple):
@@ -21,41 +24,56 @@ class Stencil(NamedTuple):
     """How long the two pieces are. They lie end to end in the halo."""
 
 
-@tunable
+def _work(block: Array, *_: Any) -> int:
+    return block.size if block.size >= TUNED_FROM_ELEMENTS else once_repaid(block)
+
+
+@tunable(work=_work)
 def difference(own: Array, halo: Array, out: Array, stencil: Stencil) -> Array:
-    """Only the edges of `own` are copied."""
-    n, axis, zeros, before, after = stencil
-
-    def cut(block: Array, start: int | None, stop: int | None) -> Array:
-        return block[(*[slice(None)] * axis, slice(start, stop))]
-
-    def padding(count: int) -> Array:
-        return np.zeros_like(own, shape=resized(own.shape, axis, count))
-
-    def subtract(x: Array, into: Array) -> None:
-        minus = np.not_equal if x.dtype == bool else np.subtract
-        for _ in range(n - 1):
-            x = minus(cut(x, 1, None), cut(x, None, -1))
-        minus(cut(x, 1, None), cut(x, None, -1), out=into)
-
-    head, tail = (
-        [padding(zeros[0]), cut(halo, 0, before)],
-        [cut(halo, before, before + after), padding(zeros[1])],
-    )
-    start, length = zeros[0] + before, own.shape[axis]
-    if length <= n:
-        subtract(np.concatenate([*head, own, *tail], axis), out)
-        return out
+    """Of a large block, only the edges are copied."""
+    n, axis, (leading, trailing), before, after = stencil
+    length, start = own.shape[axis], leading + before
+    if length <= n or own.nbytes < _COPIED_BELOW_BYTES:
+        return _from_copy(own, halo, out, stencil)
     stop = start + length - n
-    subtract(own, cut(out, start, stop))
+    _subtract(own, _cut(out, axis, start, stop), n, axis)
     if start:
-        subtract(np.concatenate([*head, cut(own, 0, n)], axis), cut(out, 0, start))
-    if stop < out.shape[axis]:
-        subtract(np.concatenate([cut(own, -n, None), *tail], axis), cut(out, stop, None))
+        head = Stencil(n, axis, (leading, 0), before)
+        _from_copy(_cut(own, axis, 0, n), halo, _cut(out, axis, 0, start), head)
+    if trailing or after:
+        tail, rest = Stencil(n, axis, (0, trailing), after=after), _cut(halo, axis, before, None)
+        _from_copy(_cut(own, axis, -n, None), rest, _cut(out, axis, stop, None), tail)
     return out
 
 
-@tunable
+def _from_copy(own: Array, halo: Array, out: Array, stencil: Stencil) -> Array:
+    n, axis, (leading, trailing), before, after = stencil
+    joined, at = buffers.empty_like(own, resized(own.shape, axis, out.shape[axis] + n)), 0
+    ahead, behind = before and _cut(halo, axis, 0, before), after and _cut(halo, axis, before, before + after)
+    for length, piece in (
+        (leading, 0),
+        (before, ahead),
+        (own.shape[axis], own),
+        (after, behind),
+        (trailing, 0),
+    ):
+        if length:
+            _cut(joined, axis, at, at := at + length)[...] = piece
+    return _subtract(joined, out, n, axis)
+
+
+def _subtract(x: Array, out: Array, n: int, axis: int) -> Array:
+    minus = np.not_equal if x.dtype == bool else np.subtract
+    for _ in range(n - 1):
+        x = minus(_cut(x, axis, 1, None), _cut(x, axis, None, -1))
+    return minus(_cut(x, axis, 1, None), _cut(x, axis, None, -1), out=out)
+
+
+def _cut(block: Array, axis: int, start: int | None, stop: int | None) -> Array:
+    return block[(slice(None),) * axis + (slice(start, stop),)]
+
+
+@tunable(work=_work)
 def add_difference(
     y: Array, x: Array, sign: float, *, axis: int, zeros: tuple[int, int], out: Array = None
 ) -> Array:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
@@ -20,6 +21,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # On the CPU, smaller blocks gain nothing that would repay loading a compiler.
 TUNED_FROM_ELEMENTS = 2**15
+# Once it is loaded, blocks gain that are so many times smaller.
+_SMALLER_ONCE_LOADED = 8
+# A second pass over this many elements takes about as long as loading it.
+_REPAID_AFTER_ELEMENTS = 2**29
+_elements_so_far = 0
 
 
 @overload
@@ -30,7 +36,7 @@ def tunable(plain: Any = None, /, *, work: Callable[..., int] | None = None) -> 
     """The plain kernel stays reachable as `__wrapped__`.
 
     `work` counts the elements of a call from its positional arguments; by default, those of the first.
-    It must follow from shapes and dtypes alone, so that replicas take the same kernel and agree bit for bit.
+    Unless both give the same bits, it must follow from shapes and dtypes alone, so that replicas agree.
     """
     if plain is None:
         return functools.partial(tunable, work=work)
@@ -47,6 +53,17 @@ def tunable(plain: Any = None, /, *, work: Callable[..., int] | None = None) -> 
 
     kernel.work = work or np.size  # type: ignore[attr-defined]
     return kernel
+
+
+def once_repaid(block: Array, *_: Any) -> int:
+    """`work` that waits until the compiler is loaded, or plain kernels have lost the time that loading takes.
+
+    Each rank chooses by itself, so the twin must give the plain kernel's very bits.
+    """
+    global _elements_so_far
+    _elements_so_far += block.size
+    is_repaid = "numba" in sys.modules or _elements_so_far > _REPAID_AFTER_ELEMENTS
+    return block.size * _SMALLER_ONCE_LOADED if is_repaid else 0
 
 
 def accumulating(kernel: Any, **attrs: Any) -> Callable[[Array, Array, float], None]:
