@@ -71,8 +71,11 @@ class _Pool:
             self.idle_bytes += nbytes
 
     def _pop(self, nbytes: int) -> _Buffer:
+        buffer = self.idle[nbytes].pop()
+        if not self.idle[nbytes]:
+            del self.idle[nbytes]
         self.idle_bytes -= nbytes
-        return (self.idle[nbytes] if len(self.idle[nbytes]) > 1 else self.idle.pop(nbytes)).pop()
+        return buffer
 
 
 _pool = _Pool()
