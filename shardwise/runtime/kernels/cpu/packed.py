@@ -14,8 +14,8 @@ from shardwise.runtime.kernels.cpu.lanes import (
     WIDTH,
     load,
     load_full,
-    prefetch,
     prefetch_far,
+    read_ahead,
     store,
     store_full,
 )
@@ -80,30 +80,36 @@ def _pack_panel(panel: Array, y: Array, flipped: bool, first: int, left: int, de
 
 
 @inlined
-def _share_of_block(x: Array, flipped: bool, top: int, first: int, number: int) -> tuple[int, int]:
-    """One of a block's _HEIGHT shares of ROWS cache lines: its start in `x`, and the lines' distance."""
-    stride, number = x.strides[0] // x.itemsize, min(number, _HEIGHT - 1)
-    if flipped:
-        down, across = divmod(number, _HEIGHT // WIDTH)
-        return (first + down * ROWS) * stride + top + across * WIDTH, stride
-    return (top + number) * stride + first, WIDTH
+def _share(factor: Array, depth_first: bool, start: int, first: int, extent: int, number: int) -> Any:
+    """One of `extent` shares of ROWS cache lines in a block or panel: its start, and the lines' distance."""
+    stride, number = factor.strides[0] // factor.itemsize, min(max(number, 0), extent - 1)
+    if depth_first:
+        down, across = divmod(number, extent // WIDTH)
+        return (first + down * ROWS) * stride + start + across * WIDTH, stride
+    return (start + number) * stride + first, WIDTH
 
 
 @inlined
-def _sum_tile(xs: Array, ys: Array, depth: int, out: Array, place: int, x: Array, share: Any) -> Any:
-    """Meanwhile it fetches the tile at `place` in `out`, and a share of `x`. One burst would stall."""
-    tile, k, (line, distance) = zero_tile(), 0, share
+def _sum_tile(
+    xs: Array, ys: Array, depth: int, out: Array, place: int, x: Array, y: Array, shares: Any
+) -> Any:
+    """Meanwhile it fetches the tile at `place` in `out`, and shares of `x` and `y`. A burst would stall."""
+    tile, k = zero_tile(), 0
+    (x_line, x_distance), (y_line, y_distance), (other_y_line, _) = shares
     stretch = max(depth // (ROWS * _UNROLLED), 1) * _UNROLLED
     while k < depth:
         # Where rows are not aligned, the tile before has fetched the first of three lines.
         prefetch_far(out, place + WIDTH - 1)
         prefetch_far(out, place + COLUMNS - 1)
-        prefetch_far(x, line)
-        place, line, end = place + out.shape[1], line + distance, min(k + stretch, depth)
+        prefetch_far(x, x_line)
+        prefetch_far(y, y_line)
+        prefetch_far(y, other_y_line)
+        place, x_line, end = place + out.shape[1], x_line + x_distance, min(k + stretch, depth)
+        y_line, other_y_line = y_line + y_distance, other_y_line + y_distance
         while k < end:
             for step in range(_UNROLLED):
-                prefetch(ys, (k + step + _UNROLLED) * COLUMNS)
-                prefetch(ys, (k + step + _UNROLLED) * COLUMNS + WIDTH)
+                read_ahead(ys, (k + step) * COLUMNS)
+                read_ahead(ys, (k + step) * COLUMNS + WIDTH)
                 tile = add_outer(tile, xs, ys, k + step)
             k += _UNROLLED
     return tile
@@ -131,16 +137,23 @@ def _multiply(x: Array, y: Array, flip_x: bool, flip_y: bool, out: Array, adds: 
         for first in range(0, inner, usual_depth):
             depth = min(usual_depth, inner - first)
             _pack_panel(panel, y, flip_y, first, left, depth, width)
+            # The next panel is fetched during this one's last tiles, or the cache would lose it again.
+            due = usual_width - 2 * -(-height // ROWS) * (width // COLUMNS)
+            next_left, next_first = (left, first + depth) if first + depth < inner else (left + width, 0)
             for top in range(0, height, _HEIGHT):
                 rows, done = _whole(min(_HEIGHT, height - top), ROWS), 0
                 _pack_block(block, x, flip_x, top, first, rows, depth)
                 for i in range(top, top + rows, ROWS):
                     for j in range(left, left + width, COLUMNS):
                         xs, ys = block[i - top :], panel[(j - left) // COLUMNS]
-                        upcoming = _share_of_block(x, flip_x, top + _HEIGHT, first, done)
-                        tile = _sum_tile(xs, ys, depth, out, i * breadth + j, x, upcoming)
+                        shares = (
+                            _share(x, flip_x, top + _HEIGHT, first, _HEIGHT, done),
+                            _share(y, not flip_y, next_left, next_first, usual_width, due),
+                            _share(y, not flip_y, next_left, next_first, usual_width, due + 1),
+                        )
+                        tile = _sum_tile(xs, ys, depth, out, i * breadth + j, x, y, shares)
                         _store(out, i, j, tile, adds or first > 0, spare)
-                        done += 1
+                        done, due = done + 1, due + 2
 
 
 def packed_product(out: Array, x: Array, y: Array, *, adds: bool) -> Array:
