@@ -27,7 +27,7 @@ def fenced(matrix):
 
 def test_every_edge_is_exact_and_nothing_past_it_is_touched():
     rng = np.random.default_rng(0)
-    sides = [2, 11, 12, 13, 16, 17, 31, 32, 33, 47, 48, 49, 100, 191, 192, 193, 385, 512, 513, 1030]
+    sides = [2, 5, 6, 7, 16, 17, 33, 47, 48, 49, 63, 64, 65, 100, 191, 192, 193, 385, 512, 513, 1030]
     for m, k, n in rng.choice(sides, (150, 3)):
         x, y, total = (rng.integers(-9, 10, shape).astype(np.float32) for shape in ((m, k), (k, n), (m, n)))
         for left, right in itertools.product((fenced(x), fenced(x.T).T), (fenced(y), fenced(y.T).T)):
@@ -42,6 +42,10 @@ def test_what_the_scratch_memory_held_does_not_matter(monkeypatch):
     x, y = sample((50, 201), np.float32), sample((201, 35), np.float32, seed=1)
     found = fused.packed_product(np.empty((50, 35), np.float32), x, y, adds=False)
     np.testing.assert_allclose(found, x.astype(float) @ y, atol=1e-4)
+
+
+def test_the_choice_of_the_loop_knows_its_tile():
+    assert packed.TILE_COLUMNS == fused.COLUMNS
 
 
 @pytest.fixture
@@ -70,7 +74,7 @@ def test_all_strides_give_the_same_bits(calls, dtype, tolerance):
 @pytest.mark.ranks(3)
 def test_uneven_empty_and_partial_shards(mesh, calls):
     rng = np.random.default_rng(0)
-    x, y = (rng.integers(-9, 10, shape).astype(np.float32) for shape in ((601, 602), (602, 604)))
+    x, y = (rng.integers(-9, 10, shape).astype(np.float32) for shape in ((601, 602), (602, 754)))
     whole, rows, columns = sw.Replicate(), sw.Shard(0), sw.Shard(1)
     for left, right in ((rows, whole), (whole, columns), (columns, rows)):
         found = sw.shard_tensor(x, mesh, [left]) @ sw.shard_tensor(y, mesh, [right])
@@ -109,7 +113,12 @@ def test_a_long_sum_is_as_accurate_as_the_plain_kernel(calls):
 
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [((256, 256, 256), np.float32), ((63, 1100, 1100), np.float32), ((512, 512, 512), np.float64)],
+    [
+        ((256, 256, 256), np.float32),
+        ((31, 1500, 1500), np.float32),
+        ((1100, 1100, fused.COLUMNS + 1), np.float32),
+        ((512, 512, 512), np.float64),
+    ],
 )
 def test_other_products_go_to_blas(calls, shape, dtype):
     x, y = sample(shape[:2], dtype), sample(shape[1:], dtype, seed=1)

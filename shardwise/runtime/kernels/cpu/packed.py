@@ -15,7 +15,6 @@ from shardwise.runtime.kernels.cpu.lanes import (
     load,
     load_full,
     prefetch_far,
-    read_ahead,
     store,
     store_full,
 )
@@ -30,7 +29,8 @@ from shardwise.runtime.kernels.cpu.registers import (
 )
 
 # A block of x is _HEIGHT x _DEPTH, and a panel of y _DEPTH x _BREADTH: under half of a 1 MiB cache.
-_HEIGHT, _DEPTH, _BREADTH = 4 * ROWS, ROWS * WIDTH, 16 * COLUMNS
+_HEIGHT, _DEPTH, _BREADTH = 8 * ROWS, 12 * WIDTH, 8 * COLUMNS
+_SHARE = _DEPTH // WIDTH
 _UNROLLED = 4
 
 
@@ -81,11 +81,11 @@ def _pack_panel(panel: Array, y: Array, flipped: bool, first: int, left: int, de
 
 @inlined
 def _share(factor: Array, depth_first: bool, start: int, first: int, extent: int, number: int) -> Any:
-    """One of `extent` shares of ROWS cache lines in a block or panel: its start, and the lines' distance."""
+    """One of `extent` shares of _SHARE cache lines in a block or panel: its start, and their distance."""
     stride, number = factor.strides[0] // factor.itemsize, min(max(number, 0), extent - 1)
     if depth_first:
         down, across = divmod(number, extent // WIDTH)
-        return (first + down * ROWS) * stride + start + across * WIDTH, stride
+        return (first + down * _SHARE) * stride + start + across * WIDTH, stride
     return (start + number) * stride + first, WIDTH
 
 
@@ -95,21 +95,21 @@ def _sum_tile(
 ) -> Any:
     """Meanwhile it fetches the tile at `place` in `out`, and shares of `x` and `y`. A burst would stall."""
     tile, k = zero_tile(), 0
-    (x_line, x_distance), (y_line, y_distance), (other_y_line, _) = shares
+    (x_line, x_distance), (y_line, y_distance), (other_y_line, _), y_is_due = shares
     stretch = max(depth // (ROWS * _UNROLLED), 1) * _UNROLLED
     while k < depth:
-        # Where rows are not aligned, the tile before has fetched the first of three lines.
-        prefetch_far(out, place + WIDTH - 1)
-        prefetch_far(out, place + COLUMNS - 1)
-        prefetch_far(x, x_line)
-        prefetch_far(y, y_line)
-        prefetch_far(y, other_y_line)
-        place, x_line, end = place + out.shape[1], x_line + x_distance, min(k + stretch, depth)
-        y_line, other_y_line = y_line + y_distance, other_y_line + y_distance
+        # Where rows are not aligned, the tile before has fetched their first line.
+        for at in range(WIDTH - 1, COLUMNS, WIDTH):
+            prefetch_far(out, place + at)
+        for _ in range(_SHARE // ROWS):
+            prefetch_far(x, x_line)
+            if y_is_due:
+                prefetch_far(y, y_line)
+                prefetch_far(y, other_y_line)
+            x_line, y_line, other_y_line = x_line + x_distance, y_line + y_distance, other_y_line + y_distance
+        place, end = place + out.shape[1], min(k + stretch, depth)
         while k < end:
             for step in range(_UNROLLED):
-                read_ahead(ys, (k + step) * COLUMNS)
-                read_ahead(ys, (k + step) * COLUMNS + WIDTH)
                 tile = add_outer(tile, xs, ys, k + step)
             k += _UNROLLED
     return tile
@@ -150,6 +150,7 @@ def _multiply(x: Array, y: Array, flip_x: bool, flip_y: bool, out: Array, adds: 
                             _share(x, flip_x, top + _HEIGHT, first, _HEIGHT, done),
                             _share(y, not flip_y, next_left, next_first, usual_width, due),
                             _share(y, not flip_y, next_left, next_first, usual_width, due + 1),
+                            due >= -1,
                         )
                         tile = _sum_tile(xs, ys, depth, out, i * breadth + j, x, y, shares)
                         _store(out, i, j, tile, adds or first > 0, spare)

@@ -10,13 +10,14 @@ from numba.core import cgutils
 
 from shardwise.runtime.kernels.cpu.lanes import SINGLES, WIDTH, call_llvm, intrinsic, pointer_at, repeated
 
-ROWS, COLUMNS = 12, 2 * WIDTH
-"""A tile of sums takes 24 registers."""
+ROWS, COLUMNS = 6, 4 * WIDTH
+"""A tile of sums takes 24 registers, and 10 loads a step. The 14 of a 12 x 32 tile would bound its speed."""
 
 ROW_STRIDE = 13 * WIDTH
 """Between the rows of a left factor. An odd number of cache lines spreads them over the cache's sets."""
 
-_TILE = types.UniTuple(SINGLES, 2 * ROWS)
+_STARTS = range(0, COLUMNS, WIDTH)
+_TILE = types.UniTuple(SINGLES, ROWS * len(_STARTS))
 _INDEX = ir.IntType(64)
 
 
@@ -49,11 +50,11 @@ def add_outer(_: Any, tile: Any, left: Any, right: Any, k: Any) -> Any:
         row = builder.bitcast(
             builder.gep(data, [builder.mul(values[3], _INDEX(COLUMNS))]), vector.as_pointer()
         )
-        halves = [builder.load(_past(builder, row, at), align=1) for at in (0, WIDTH)]
+        parts = [builder.load(_past(builder, row, at), align=1) for at in _STARTS]
         for i in range(ROWS):
             factor = repeated(builder, builder.load(_past(builder, column, i * ROW_STRIDE)))
-            for n, half in enumerate(halves, 2 * i):
-                sums[n] = call_llvm(builder, "fmuladd", factor, half, sums[n])
+            for n, part in enumerate(parts, i * len(parts)):
+                sums[n] = call_llvm(builder, "fmuladd", factor, part, sums[n])
         return context.make_tuple(builder, _TILE, sums)
 
     return _TILE(tile, left, right, types.intp), lower
@@ -65,7 +66,7 @@ def store_tile(_: Any, out: Any, row: Any, at: Any, tile: Any, adds: Any) -> Any
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         rows = _row_pointers(context, builder, signature.args[:3], values[:3], ROWS)
-        places = [_past(builder, first, at) for first in rows for at in (0, WIDTH)]
+        places = [_past(builder, first, at) for first in rows for at in _STARTS]
         sums = cgutils.unpack_tuple(builder, values[3])
         with builder.if_else(values[4]) as (adding, writing):
             with adding:
