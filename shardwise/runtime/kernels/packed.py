@@ -3,28 +3,42 @@
 import numpy as np
 
 from shardwise.comm.devices import Array
-from shardwise.runtime.kernels.blas import has_wide_blas
+from shardwise.runtime.kernels import blas
 from shardwise.runtime.kernels.tuning import tunable
 
-_FROM_MULTIPLICATIONS = 2**26
-_FROM_RESULT_ELEMENTS = 2**14
+# No loop takes fewer, so small products are spared the other checks.
+_FROM_MULTIPLICATIONS = 2**22
 # Much of the gain is in packing, which is a small part of a product whose sides are all long.
-_SHORTEST_SIDES = range(32, 2000)
-# The loop computes whole tiles, so it loses where the last one's unused columns are a large part of the work.
-TILE_COLUMNS, _MOST_UNUSED = 64, 1 / 8
+_LONG = 2000
+WIDE_TILE_COLUMNS = 64
 
 
-def is_packed(x: Array, y: Array) -> bool:
-    """Whether the fused loop beats BLAS on these two matrices of one dtype."""
-    return (
-        x.size * y.shape[1] >= _FROM_MULTIPLICATIONS
-        and len(x) * y.shape[1] >= _FROM_RESULT_ELEMENTS
-        and min(*x.shape, y.shape[1]) in _SHORTEST_SIDES
-        and -y.shape[1] % TILE_COLUMNS <= _MOST_UNUSED * y.shape[1]
-        and x.dtype == np.float32
-        and type(x) is np.ndarray
-        and has_wide_blas()
+def is_packed(x: Array, y: Array, *, adds: bool = False) -> bool:
+    """Whether a fused loop beats BLAS on these two matrices of one dtype."""
+    if x.size * y.shape[1] < _FROM_MULTIPLICATIONS or x.dtype != np.float32 or type(x) is not np.ndarray:
+        return False
+    sides = len(x), len(y), y.shape[1]
+    return (_suits_wide(*sides) and blas.has_wide_blas()) or (
+        _suits_narrow(*sides, adds) and blas.has_narrow_blas()
     )
+
+
+def _suits_wide(rows: int, depth: int, columns: int) -> bool:
+    return (
+        rows * depth * columns >= 2**26
+        and rows * columns >= 2**14
+        and 32 <= min(rows, depth, columns) < _LONG
+        # The loop computes whole tiles, so it loses where much of the last one is unused.
+        and -columns % WIDE_TILE_COLUMNS <= columns / 8
+    )
+
+
+def _suits_narrow(rows: int, depth: int, columns: int, adds: bool) -> bool:
+    if adds and 16 <= depth <= 128 and rows * columns >= 2**18:
+        # As in accumulating a micro-batch's weight gradient, where BLAS would wait for the total's memory.
+        return min(rows, columns) >= 64
+    is_large = rows * depth * columns >= 2**27 and min(rows, columns) >= 256
+    return is_large and 16 <= min(rows, depth, columns) < _LONG
 
 
 @tunable(work=lambda out, x, _: out.size * x.shape[1])

@@ -12,7 +12,6 @@ from shardwise.comm.devices import Array, array_module
 from shardwise.comm.dtypes import HALF_FLOATS, working_dtype
 from shardwise.runtime.kernels.casts import convert, dense
 from shardwise.runtime.kernels.packed import is_packed, packed_product
-from shardwise.runtime.kernels.shallow import add_shallow_product, is_shallow
 from shardwise.runtime.kernels.tuning import tunable
 from shardwise.runtime.kernels.vectors import is_streamed, vector_product
 
@@ -89,9 +88,7 @@ def add_product(total: Array, x: Array, y: Array) -> Array:
     """total += x.T @ y, for matrices; `total` is C-contiguous."""
     if isinstance(total, np.ndarray) and total.dtype.char in "fdFD" and total.size >= _SMALL and len(x):
         x, y = dense(x, total.dtype), dense(y, total.dtype)
-        if is_shallow(total, len(x)):
-            return add_shallow_product(total, x, y)
-        if is_packed(x.T, y):
+        if is_packed(x.T, y, adds=True):
             return packed_product(total, x.T, y, adds=True)
         from scipy.linalg.blas import get_blas_funcs
 

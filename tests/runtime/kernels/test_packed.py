@@ -1,4 +1,4 @@
-"""The packed product runs on any processor, so these tests do not wait for one that would choose it."""
+"""Both loops of the packed product run on any processor, so no test waits for one that would choose them."""
 
 import ctypes
 import itertools
@@ -9,10 +9,22 @@ import pytest
 
 import shardwise as sw
 from shardwise.comm import buffers
-from shardwise.runtime.kernels import packed, products, shallow
+from shardwise.runtime.kernels import blas, packed, products
+from shardwise.runtime.kernels.cpu import narrow_product, wide_product
 from shardwise.runtime.kernels.cpu import packed as fused
 from tests.runtime.kernels.test_products import forms
 from tests.support import sample
+
+
+@pytest.fixture(params=[wide_product, narrow_product], ids=["wide", "narrow"])
+def calls(monkeypatch, request):
+    """Chooses a loop, and lists its calls."""
+    seen, module = [], request.param
+    monkeypatch.setattr(blas, "has_wide_blas", lambda: module is wide_product)
+    monkeypatch.setattr(blas, "has_narrow_blas", lambda: module is narrow_product)
+    loop = module._multiply
+    monkeypatch.setattr(module, "_multiply", lambda *arguments: seen.append(loop(*arguments)))
+    return seen
 
 
 def fenced(matrix):
@@ -25,19 +37,46 @@ def fenced(matrix):
     return copy
 
 
-def test_every_edge_is_exact_and_nothing_past_it_is_touched():
+def test_every_edge_is_exact_and_nothing_past_it_is_touched(calls):
     rng = np.random.default_rng(0)
-    sides = [2, 5, 6, 7, 16, 17, 33, 47, 48, 49, 63, 64, 65, 100, 191, 192, 193, 385, 512, 513, 1030]
-    for m, k, n in rng.choice(sides, (150, 3)):
+    sides = [
+        2,
+        5,
+        6,
+        7,
+        8,
+        9,
+        16,
+        17,
+        33,
+        47,
+        48,
+        49,
+        63,
+        64,
+        65,
+        100,
+        191,
+        192,
+        193,
+        256,
+        257,
+        512,
+        513,
+        1030,
+    ]
+    longest = [(1536, 260, 130), (1537, 256, 129), (3100, 3, 17), (7, 8, 4096), (13, 5, 8200)]
+    for m, k, n in [*rng.choice(sides, (150, 3)), *longest]:
         x, y, total = (rng.integers(-9, 10, shape).astype(np.float32) for shape in ((m, k), (k, n), (m, n)))
         for left, right in itertools.product((fenced(x), fenced(x.T).T), (fenced(y), fenced(y.T).T)):
             adds = bool(rng.integers(2))
             out = fenced(total if adds else total * np.nan)
             fused.packed_product(out, left, right, adds=adds)
             assert np.array_equal(out, x @ y + adds * total), (m, k, n)
+    assert len(calls) == 4 * 155
 
 
-def test_what_the_scratch_memory_held_does_not_matter(monkeypatch):
+def test_what_the_scratch_memory_held_does_not_matter(calls, monkeypatch):
     monkeypatch.setattr(buffers, "empty", lambda shape, dtype: np.full(shape, np.nan, dtype))
     x, y = sample((50, 201), np.float32), sample((201, 35), np.float32, seed=1)
     found = fused.packed_product(np.empty((50, 35), np.float32), x, y, adds=False)
@@ -45,23 +84,12 @@ def test_what_the_scratch_memory_held_does_not_matter(monkeypatch):
 
 
 def test_the_choice_of_the_loop_knows_its_tile():
-    assert packed.TILE_COLUMNS == fused.COLUMNS
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """Chooses the fused loop, and lists its calls."""
-    seen = []
-    monkeypatch.setattr(packed, "has_wide_blas", lambda: True)
-    monkeypatch.setattr(shallow, "has_narrow_blas", lambda: False)
-    loop = fused._multiply
-    monkeypatch.setattr(fused, "_multiply", lambda *arguments: seen.append(loop(*arguments)))
-    return seen
+    assert packed.WIDE_TILE_COLUMNS == wide_product.COLUMNS
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-4), (sw.bfloat16, 1e-2)])
 def test_all_strides_give_the_same_bits(calls, dtype, tolerance):
-    x, y = sample((401, 399), dtype), sample((399, 427), dtype, seed=1)
+    x, y = sample((521, 519), dtype), sample((519, 571), dtype, seed=1)
     x[-1, -1], y[0, 2] = np.inf, np.nan
     lefts, rights = ([*forms(m), np.pad(m, 3)[3:-3, 3:-3], np.pad(m.T, 3)[3:-3, 3:-3].T] for m in (x, y))
     first, *others = (products.matmul(*pair) for pair in itertools.product(lefts, rights))
@@ -74,7 +102,7 @@ def test_all_strides_give_the_same_bits(calls, dtype, tolerance):
 @pytest.mark.ranks(3)
 def test_uneven_empty_and_partial_shards(mesh, calls):
     rng = np.random.default_rng(0)
-    x, y = (rng.integers(-9, 10, shape).astype(np.float32) for shape in ((601, 602), (602, 754)))
+    x, y = (rng.integers(-9, 10, shape).astype(np.float32) for shape in ((803, 602), (602, 946)))
     whole, rows, columns = sw.Replicate(), sw.Shard(0), sw.Shard(1)
     for left, right in ((rows, whole), (whole, columns), (columns, rows)):
         found = sw.shard_tensor(x, mesh, [left]) @ sw.shard_tensor(y, mesh, [right])
@@ -91,8 +119,8 @@ def test_uneven_empty_and_partial_shards(mesh, calls):
 
 
 def test_a_broadcast_factor(calls):
-    row, y = sample((399,), np.float32), sample((399, 427), np.float32, seed=1)
-    for x in (np.broadcast_to(row, (401, 399)), np.broadcast_to(row[:, None], (399, 399))):
+    row, y = sample((519,), np.float32), sample((519, 571), np.float32, seed=1)
+    for x in (np.broadcast_to(row, (521, 519)), np.broadcast_to(row[:, None], (519, 519))):
         np.testing.assert_allclose(products.matmul(x, y), x.astype(float) @ y, atol=3e-4)
     assert len(calls) == 2
 
@@ -105,7 +133,7 @@ def test_a_product_is_added_in_place(calls):
 
 
 def test_a_long_sum_is_as_accurate_as_the_plain_kernel(calls):
-    x, y = (np.random.default_rng(0).random(shape, np.float32) for shape in ((128, 20_000), (20_000, 128)))
+    x, y = (np.random.default_rng(0).random(shape, np.float32) for shape in ((256, 20_000), (20_000, 256)))
     exact = x.astype(float) @ y.astype(float)
     ours, plain = (np.abs(found / exact - 1).max() for found in (products.matmul(x, y), x @ y))
     assert calls and ours < max(2 * plain, 8 * np.finfo(np.float32).eps)
@@ -116,7 +144,7 @@ def test_a_long_sum_is_as_accurate_as_the_plain_kernel(calls):
     [
         ((256, 256, 256), np.float32),
         ((31, 1500, 1500), np.float32),
-        ((1100, 1100, fused.COLUMNS + 1), np.float32),
+        ((1100, 1100, wide_product.COLUMNS + 1), np.float32),
         ((512, 512, 512), np.float64),
     ],
 )

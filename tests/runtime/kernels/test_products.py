@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import shardwise as sw
-from shardwise.runtime.kernels import products, shallow, vectors
+from shardwise.runtime.kernels import blas, packed, products, vectors
 from tests.support import sample
 
 
@@ -54,12 +54,13 @@ def test_a_vector_times_a_large_matrix(monkeypatch, shape, dtype, tolerance):
     ("rows", "shape"), [(16, (515, 521)), (17, (64, 4098)), (128, (4097, 65)), (64, (516, 1024))]
 )
 def test_few_rows_are_added_to_a_large_matrix(monkeypatch, rows, shape):
-    monkeypatch.setattr(shallow, "has_narrow_blas", lambda: True)
+    monkeypatch.setattr(blas, "has_narrow_blas", lambda: True)
+    monkeypatch.setattr(blas, "has_wide_blas", lambda: False)
     x, y = sample((rows, shape[0]), np.float32), sample((rows, shape[1]), np.float32, seed=1)
     x[-1, -1], y[0, 2] = np.inf, np.nan
     framed = sample((shape[0] + 2, shape[1]), np.float32, seed=2)
     expected = framed.astype(float)
     expected[1:-1] += x.T.astype(float) @ y.astype(float)
-    assert shallow.is_shallow(framed[1:-1], rows)
+    assert packed.is_packed(x.T, y, adds=True) and not packed.is_packed(x.T, y)
     products.add_product(framed[1:-1], x, y)
     np.testing.assert_allclose(framed, expected, rtol=1e-5, atol=5e-5)
