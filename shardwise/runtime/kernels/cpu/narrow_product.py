@@ -101,7 +101,7 @@ def _whole_tiles(
         j = left + n * COLUMNS
         # Where rows are not aligned, the tile before has fetched their first line.
         for row in range(i, i + ROWS):
-            prefetch_far(out, row * out.shape[1] + j + COLUMNS - 1)
+            prefetch(out, row * out.shape[1] + j + COLUMNS - 1)
         for line in range(0, _SHARE, WIDTH):
             prefetch_far(y, at + n * distance + line)
         store_tile(out, i, j, _sum_tile(xs, panel[n], depth), adds)
