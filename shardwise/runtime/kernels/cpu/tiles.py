@@ -45,14 +45,12 @@ def _places(shapes: tuple[tuple[int, int], ...]) -> tuple[list[tuple[tuple[int, 
 
 
 @inlined
-def multiply_tile(
-    out: Array, i: int, j: int, x: Array, y: Array, column: int, depth: int, adds: bool
-) -> None:
-    """The tile of `out` at (i, j) gets, or `adds`, the first ROWS rows of x times y from `column` on."""
+def _multiply_tile(out: Array, i: int, j: int, x: Array, y: Array, depth: int, adds: bool) -> None:
+    """The tile of `out` at (i, j) gets, or `adds`, the first ROWS rows of x times y from column j on."""
     x0, x1, x2, x3, x4, x5 = x[0], x[1], x[2], x[3], x[4], x[5]
     s0 = s1 = s2 = s3 = s4 = s5 = singles(0)
     for k in range(depth):
-        factor = load_full(y, k, column)
+        factor = load_full(y, k, j)
         s0 += x0[k] * factor
         s1 += x1[k] * factor
         s2 += x2[k] * factor
@@ -79,7 +77,7 @@ def multiply(out: Array, x: Array, y: Array, rows: int, columns: int, depth: int
     """out[:rows, :columns] = x[:rows, :depth] @ y[:depth, :columns], or += that. Padding is written too."""
     for j in range(0, columns, WIDTH):
         for i in range(0, rows, ROWS):
-            multiply_tile(out, i, j, x[i:], y, j, depth, adds)
+            _multiply_tile(out, i, j, x[i:], y, depth, adds)
 
 
 @called
