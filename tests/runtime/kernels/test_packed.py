@@ -39,32 +39,8 @@ def fenced(matrix):
 
 def test_every_edge_is_exact_and_nothing_past_it_is_touched(calls):
     rng = np.random.default_rng(0)
-    sides = [
-        2,
-        5,
-        6,
-        7,
-        8,
-        9,
-        16,
-        17,
-        33,
-        47,
-        48,
-        49,
-        63,
-        64,
-        65,
-        100,
-        191,
-        192,
-        193,
-        256,
-        257,
-        512,
-        513,
-        1030,
-    ]
+    sides = [2, 5, 6, 7, 8, 9, 16, 17, 33, 47, 48, 49, 63, 64, 65, 100]
+    sides += [191, 192, 193, 256, 257, 385, 512, 513, 1030]
     longest = [(1536, 260, 130), (1537, 256, 129), (3100, 3, 17), (7, 8, 4096), (13, 5, 8200)]
     for m, k, n in [*rng.choice(sides, (150, 3)), *longest]:
         x, y, total = (rng.integers(-9, 10, shape).astype(np.float32) for shape in ((m, k), (k, n), (m, n)))
@@ -85,6 +61,25 @@ def test_what_the_scratch_memory_held_does_not_matter(calls, monkeypatch):
 
 def test_the_choice_of_the_loop_knows_its_tile():
     assert packed.WIDE_TILE_COLUMNS == wide_product.COLUMNS
+
+
+@pytest.mark.parametrize(
+    ("shape", "loops"),
+    [
+        ((401, 399, 427), "wide"),
+        ((128, 20_000, 128), "wide"),
+        ((512, 511, 512), "wide"),
+        ((255, 1024, 1024), "wide"),
+        ((512, 512, 512), "wide narrow"),
+        ((256, 2048, 256), "wide narrow"),
+        ((4096, 16, 2048), "narrow"),
+        ((4096, 15, 4096), ""),
+        ((2000, 2000, 2000), ""),
+    ],
+)
+def test_the_bounds_of_each_loop(calls, shape, loops):
+    x, y = np.empty(shape[:2], np.float32), np.empty(shape[1:], np.float32)
+    assert packed.is_packed(x, y) == (("wide" if blas.has_wide_blas() else "narrow") in loops)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-4), (sw.bfloat16, 1e-2)])
@@ -130,6 +125,19 @@ def test_a_product_is_added_in_place(calls):
     total = np.ones((1027, 1021), np.float32)
     assert products.add_product(total, x, y) is total and len(calls) == 1
     np.testing.assert_allclose(total, 1 + x.T.astype(float) @ y, atol=5e-5)
+
+
+@pytest.mark.ranks(3)
+def test_a_gradient_is_added_on_uneven_empty_and_partial_shards(mesh, calls):
+    rng = np.random.default_rng(0)
+    shapes = (2, 65, 1027), (2, 65, 1021), (1027, 1021)
+    x, dout, total = (rng.integers(-9, 10, shape).astype(np.float32) for shape in shapes)
+    # The last rank has no batch, and so nothing to add to its term.
+    factors = [sw.shard_tensor(factor, mesh, [sw.Shard(0)]) for factor in (x, dout)]
+    terms = sw.from_local(total * (sw.rank() + 1), mesh, [sw.Partial()], shape=total.shape)
+    found, _ = sw.fused_linear_param_grad_add(*factors, terms, has_bias=False)
+    assert np.array_equal(found.numpy(), 6 * total + np.tensordot(x, dout, ((0, 1), (0, 1))))
+    assert len(calls) == (sw.rank() < 2)
 
 
 def test_a_long_sum_is_as_accurate_as_the_plain_kernel(calls):
