@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import shardwise as sw
-from shardwise.comm import devices
+from shardwise.backend import devices
 from shardwise.examples.gpt2 import GPT2
 from shardwise.examples.language import Config
 

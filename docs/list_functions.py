@@ -7,8 +7,8 @@ import numpy as np
 from scipy import special
 
 import shardwise as sw
-from shardwise.runtime.ops.elementwise import ufunc_op
-from shardwise.runtime.ops.ufunc_gradients import gradient_table
+from shardwise.ops.elementwise.gradients import gradient_table
+from shardwise.ops.elementwise.ufuncs import ufunc_op
 from shardwise.runtime.registry import HANDLERS
 
 PAGE = Path(__file__).with_name("functions.md")

@@ -1,8 +1,8 @@
 """shardwise: a distributed tensor runtime for Python on MPI."""
 
 from shardwise import io, nn, optim, rules, testing
-from shardwise.comm.buffers import release_memory
-from shardwise.comm.dtypes import bfloat16
+from shardwise.backend.buffers import release_memory
+from shardwise.backend.dtypes import bfloat16
 from shardwise.comm.log import comm_log
 from shardwise.comm.settings import configure
 from shardwise.comm.world import init, init_mesh, rank, world_size
@@ -10,12 +10,14 @@ from shardwise.errors import FallbackWarning, ShardwiseError
 from shardwise.graph import annotate, auto_shard, compile, complete, explain, shapes_only
 from shardwise.io import load, load_npy, save, save_npy
 from shardwise.layout import DistAttr, Partial, ProcessMesh, Replicate, Shard, TensorSpec
-from shardwise.runtime import random
-from shardwise.runtime.checker import check_op
-from shardwise.runtime.dispatch import define_op
-from shardwise.runtime.distribute import from_local, shard_tensor
-from shardwise.runtime.mode import no_grad, no_implicit_comm
-from shardwise.runtime.ops.activations import (
+from shardwise.ops import random
+from shardwise.ops.checker import check_op
+from shardwise.ops.creation import arange, eye, full, linspace, ones, zeros
+from shardwise.ops.elementwise.ufuncs import add_n
+from shardwise.ops.fallback import set_fallback_limit
+from shardwise.ops.linalg.einsum import einsum
+from shardwise.ops.linalg.matmul import fused_linear_param_grad_add, matmul
+from shardwise.ops.nn.activations import (
     dropout,
     gelu,
     log_softmax,
@@ -25,16 +27,14 @@ from shardwise.runtime.ops.activations import (
     silu,
     softmax,
 )
-from shardwise.runtime.ops.attention import attention
-from shardwise.runtime.ops.creation import arange, eye, full, linspace, ones, zeros
-from shardwise.runtime.ops.einsum import einsum
-from shardwise.runtime.ops.elementwise import add_n
-from shardwise.runtime.ops.embedding import embedding
-from shardwise.runtime.ops.fallback import set_fallback_limit
-from shardwise.runtime.ops.loss import cross_entropy
-from shardwise.runtime.ops.matmul import fused_linear_param_grad_add, matmul
-from shardwise.runtime.ops.moves import reshard
-from shardwise.runtime.ops.norms import layer_norm, rms_norm
+from shardwise.ops.nn.attention import attention
+from shardwise.ops.nn.embedding import embedding
+from shardwise.ops.nn.loss import cross_entropy
+from shardwise.ops.nn.norms import layer_norm, rms_norm
+from shardwise.runtime.dispatch import define_op
+from shardwise.runtime.distribute import from_local, shard_tensor
+from shardwise.runtime.mode import no_grad, no_implicit_comm
+from shardwise.runtime.moves import reshard
 from shardwise.runtime.profiler import profile
 from shardwise.runtime.tensor import DistTensor
 from shardwise.runtime.visualize import visualize

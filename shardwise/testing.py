@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.comm.devices import to_device
-from shardwise.comm.dtypes import HALF_FLOATS, is_inexact
+from shardwise.backend.devices import to_device
+from shardwise.backend.dtypes import HALF_FLOATS, is_inexact
 from shardwise.runtime.tensor import DistTensor
 
 __all__ = ["assert_close"]

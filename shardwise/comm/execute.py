@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.comm import buffers
-from shardwise.comm.devices import Array
-from shardwise.comm.dtypes import HALF_FLOATS, REDUCERS, identity
+from shardwise.backend import buffers
+from shardwise.backend.devices import Array
+from shardwise.backend.dtypes import HALF_FLOATS, REDUCERS, identity
 from shardwise.comm.log import active_logs, record
 from shardwise.comm.plan import Step
 from shardwise.comm.tiling import Region

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.comm.devices import Array
+from shardwise.backend.devices import Array
 from shardwise.comm.log import user_source
 from shardwise.comm.plan import Step
 from shardwise.comm.settings import settings

@@ -6,7 +6,7 @@ import hashlib
 
 import numpy as np
 
-from shardwise.comm.devices import Array, to_device
+from shardwise.backend.devices import Array, to_device
 from shardwise.comm.diagnosis import name_ranks
 from shardwise.comm.execute import run_steps
 from shardwise.comm.plan import Transfer, plan_transfer

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from shardwise.comm.devices import Array
+from shardwise.backend.devices import Array
 from shardwise.comm.gpu.choice import describe, gpu_transport
 from shardwise.comm.mpi_transport import mpi_transport
 from shardwise.comm.plan import Step

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from shardwise.comm.devices import Array
+from shardwise.backend.devices import Array
 from shardwise.comm.diagnosis import Status, name_ranks
 from shardwise.comm.log import user_source
 from shardwise.comm.plan import Step

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from shardwise.backend import devices
 from shardwise.comm import faults
 from shardwise.comm.environment import THREAD_VARIABLES, launched_as, usable_cores
 from shardwise.comm.settings import read_environment, settings
@@ -44,6 +45,7 @@ class World:
 _world: World | None = None
 
 faults.guard_start()
+devices.local_rank = lambda: world().local_rank
 
 
 def load_mpi() -> Any:

@@ -1,9 +1,9 @@
 """Whole programs: tracing, rewrite passes, replay, and planning layouts from shapes alone."""
 
-from shardwise.graph.compiled import compile
-from shardwise.graph.completion import annotate, complete
-from shardwise.graph.dry_run import shapes_only
-from shardwise.graph.explanation import explain
-from shardwise.graph.search import auto_shard
+from shardwise.graph.planning.completion import annotate, complete
+from shardwise.graph.planning.dry_run import shapes_only
+from shardwise.graph.planning.explanation import explain
+from shardwise.graph.planning.search import auto_shard
+from shardwise.graph.recording.compiled import compile
 
 __all__ = ["annotate", "auto_shard", "compile", "complete", "explain", "shapes_only"]

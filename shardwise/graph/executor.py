@@ -6,7 +6,8 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
-from shardwise.comm import buffers, timeline
+from shardwise.backend import buffers
+from shardwise.comm import timeline
 from shardwise.graph.program import Node, Program, Value
 from shardwise.runtime.call import OVERWRITTEN_FROM_BYTES
 

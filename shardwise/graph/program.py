@@ -12,12 +12,12 @@ from typing import Any
 from shardwise.comm.plan import Transfer, plan_transfer
 from shardwise.errors import UsageError
 from shardwise.layout import DistAttr, TensorSpec
+from shardwise.ops.linalg.matmul import fused_op
 from shardwise.rules import Signature
 from shardwise.runtime.call import Call
-from shardwise.runtime.effort import ELEMENTWISE, STRIDED_VIEW, Effort
+from shardwise.runtime.cost import ELEMENTWISE, STRIDED_VIEW, Cost
+from shardwise.runtime.moves import reshard_op
 from shardwise.runtime.op import OPS, Op
-from shardwise.runtime.ops.matmul import fused_op
-from shardwise.runtime.ops.moves import reshard_op
 
 NO_DATA = (
     "this tensor has a shape but no data, because it was made under sw.shapes_only() or by a function "
@@ -164,10 +164,10 @@ def _described(transfer: Transfer) -> list[str]:
     ]
 
 
-def internal_op(name: str, kernel: Callable[..., Any], effort: Effort = ELEMENTWISE) -> Op:
+def internal_op(name: str, kernel: Callable[..., Any], cost: Cost = ELEMENTWISE) -> Op:
     """An op that only passes emit, with the specs already worked out. It has no entry in the registry."""
     op = copy.copy(reshard_op)
-    op.name, op.kernel, op.effort = name, kernel, effort
+    op.name, op.kernel, op.cost = name, kernel, cost
     return op
 
 
@@ -211,7 +211,7 @@ def expand(call: Call, operands: Sequence[Any], attrs: dict[str, Any], source: s
 
 def op_nodes(name: str, operands: Sequence[Value], source: str, **attrs: Any) -> list[Node]:
     """The nodes that calling the op `name` would have left in a trace."""
-    call = OPS[name].work_out([operand.stored for operand in operands], None, attrs)
+    call = OPS[name].make_call([operand.stored for operand in operands], None, attrs)
     return expand(call, operands, attrs, source)
 
 

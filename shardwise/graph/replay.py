@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.comm import buffers
-from shardwise.comm.devices import device_of, to_device
+from shardwise.backend import buffers
+from shardwise.backend.devices import device_of, to_device
 from shardwise.comm.world import rank
 from shardwise.errors import UsageError
 from shardwise.graph.executor import Executor
-from shardwise.graph.passes import optimize
+from shardwise.graph.passes.simplify import optimize
 from shardwise.graph.program import NO_DATA, Value
 from shardwise.graph.trace import Trace, Tree
 from shardwise.graph.trees import flatten, unflatten

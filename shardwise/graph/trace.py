@@ -11,7 +11,7 @@ import numpy as np
 
 from shardwise.graph.arrays import PlainArguments, StandIn
 from shardwise.graph.program import Program, Value
-from shardwise.graph.recorder import Held, Recorder
+from shardwise.graph.recording.recorder import Held, Recorder
 from shardwise.graph.resume import SavedTape
 from shardwise.graph.surroundings import Surroundings
 from shardwise.graph.trees import flatten, mapped

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shardwise.runtime.ops.embedding import RowGradient
+from shardwise.ops.nn.embedding import RowGradient
 from shardwise.runtime.tensor import DistTensor
 
 _LEAF = "leaf"

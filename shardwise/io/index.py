@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.comm.dtypes import as_dtype
+from shardwise.backend.dtypes import as_dtype
 from shardwise.errors import ShardwiseError
 from shardwise.io.errors import FormatError
 from shardwise.layout import Shape

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwise.comm import buffers
-from shardwise.comm.devices import module_for, to_device
-from shardwise.comm.dtypes import as_dtype
+from shardwise.backend import buffers
+from shardwise.backend.devices import module_for, to_device
+from shardwise.backend.dtypes import as_dtype
 from shardwise.comm.world import rank, require_in_world
 from shardwise.errors import ArgumentError, DTypeError, LayoutError
 from shardwise.io import tree
 from shardwise.io.agreement import Job, PathLike
 from shardwise.io.sources import Readable, Source, open_source
 from shardwise.layout import DistAttr, PlacementsLike, ProcessMesh, Shape, TensorSpec, as_attr
-from shardwise.runtime.ops.moves import moved
+from shardwise.runtime.moves import moved
 from shardwise.runtime.tensor import DistTensor
 
 

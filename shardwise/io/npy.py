@@ -10,7 +10,7 @@ from tokenize import TokenError
 import numpy as np
 from numpy.lib import format as npy_format
 
-from shardwise.comm.dtypes import bfloat16
+from shardwise.backend.dtypes import bfloat16
 from shardwise.errors import DTypeError
 from shardwise.io.agreement import Job, PathLike
 from shardwise.io.errors import FormatError

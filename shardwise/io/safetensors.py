@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.comm.dtypes import bfloat16
+from shardwise.backend.dtypes import bfloat16
 from shardwise.errors import DTypeError
 from shardwise.io.errors import FormatError
 from shardwise.io.stored import StoredArray

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.comm.devices import device_of
+from shardwise.backend.devices import device_of
 from shardwise.comm.world import rank, world_size
 from shardwise.io import tree
 from shardwise.io.agreement import Job, PathLike, first_said
@@ -28,7 +28,7 @@ from shardwise.io.sources import STATE_KEY
 from shardwise.io.stored import checksums, checksums_length, host_bytes, publish, staging_path, sync, write_at
 from shardwise.layout import ProcessMesh, TensorSpec, parts
 from shardwise.runtime.dispatch import replicated
-from shardwise.runtime.ops.moves import reduced
+from shardwise.runtime.moves import reduced
 from shardwise.runtime.tensor import DistTensor
 
 

@@ -13,7 +13,7 @@ from shardwise.io.agreement import Job, first_said
 from shardwise.io.errors import FileError
 from shardwise.io.stored import StoredArray, publish, staging_path, sync
 from shardwise.layout import DistAttr, TensorSpec
-from shardwise.runtime.ops.moves import moved
+from shardwise.runtime.moves import moved
 from shardwise.runtime.tensor import DistTensor
 
 # Shorter pieces are cheaper to send between ranks than to write one by one.

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from shardwise.comm.devices import Array
+from shardwise.backend.devices import Array
 from shardwise.io import tree
 from shardwise.io.errors import FormatError, MissingFileError
 from shardwise.io.index import INDEX, SHARD_NAME, Entry, inside, parsing, read_index, stored_form

@@ -13,8 +13,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from shardwise.comm import buffers
-from shardwise.comm.devices import Array, to_device
+from shardwise.backend import buffers
+from shardwise.backend.devices import Array, to_device
 from shardwise.io.errors import FormatError
 from shardwise.layout import Box, Shape
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.comm.devices import device_of
-from shardwise.comm.dtypes import bfloat16
+from shardwise.backend.devices import device_of
+from shardwise.backend.dtypes import bfloat16
 from shardwise.errors import ArgumentError, DTypeError
 from shardwise.io.errors import FormatError
 from shardwise.io.safetensors import METADATA

@@ -11,10 +11,10 @@ from shardwise.layout import DistAttr, ProcessMesh
 from shardwise.layout.splits import parts
 from shardwise.nn.layers import Dropout, Linear
 from shardwise.nn.module import Module
+from shardwise.ops.creation import zeros
+from shardwise.ops.nn.attention import attention
+from shardwise.ops.nn.positions import rotate, store_at
 from shardwise.runtime.dispatch import as_tensor, replicated
-from shardwise.runtime.ops.attention import attention
-from shardwise.runtime.ops.creation import zeros
-from shardwise.runtime.ops.positions import rotate, store_at
 from shardwise.runtime.tensor import DistTensor
 
 Angles = tuple[DistTensor, DistTensor]

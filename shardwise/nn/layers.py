@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.comm.dtypes import working_dtype
+from shardwise.backend.dtypes import working_dtype
 from shardwise.errors import ArgumentError
 from shardwise.layout import ProcessMesh, Shape, as_shape
 from shardwise.nn.module import Module, tensors_of
-from shardwise.runtime.ops.activations import dropout
-from shardwise.runtime.ops.creation import full, zeros
-from shardwise.runtime.ops.elementwise import astype
-from shardwise.runtime.ops.embedding import embedding
-from shardwise.runtime.ops.linear import linear
-from shardwise.runtime.ops.norms import layer_norm, rms_norm
-from shardwise.runtime.random import Generator
+from shardwise.ops.creation import full, zeros
+from shardwise.ops.elementwise.ufuncs import astype
+from shardwise.ops.nn.activations import dropout
+from shardwise.ops.nn.embedding import embedding
+from shardwise.ops.nn.linear import linear
+from shardwise.ops.nn.norms import layer_norm, rms_norm
+from shardwise.ops.random import Generator
 from shardwise.runtime.tensor import DistTensor
 
 # Ranks build the same layers in the same order, so they agree on this stream without talking.

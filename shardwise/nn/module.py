@@ -7,12 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from shardwise.comm.dtypes import as_dtype, is_float, working_dtype
+from shardwise.backend.dtypes import as_dtype, is_float, working_dtype
 from shardwise.errors import ArgumentError, DTypeError, ShapeError, UsageError
 from shardwise.layout import DistAttr, PlacementsLike, TensorSpec, as_attr
+from shardwise.ops.elementwise.ufuncs import astype
 from shardwise.runtime.distribute import shard_tensor
-from shardwise.runtime.ops.elementwise import astype
-from shardwise.runtime.ops.moves import moved
+from shardwise.runtime.moves import moved
 from shardwise.runtime.tensor import DistTensor
 
 

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from shardwise.errors import ArgumentError, LayoutError
 from shardwise.layout import DistAttr, PlacementsLike, ProcessMesh, as_attr
 from shardwise.nn.module import Module, members, overlaid, replace, stored, tensors_of
-from shardwise.runtime.ops.moves import moved
-from shardwise.runtime.ops.updates import split_further
+from shardwise.ops.nn.updates import split_further
+from shardwise.runtime.moves import moved
 from shardwise.runtime.tensor import DistTensor
 
 Model = TypeVar("Model")

@@ -8,8 +8,8 @@ from typing import Any
 from shardwise.errors import ArgumentError, DTypeError
 from shardwise.layout import ProcessMesh
 from shardwise.nn.parallel import on_mesh
-from shardwise.runtime.ops.elementwise import add_n
-from shardwise.runtime.ops.moves import moved
+from shardwise.ops.elementwise.ufuncs import add_n
+from shardwise.runtime.moves import moved
 from shardwise.runtime.tensor import DistTensor
 
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from shardwise.errors import ArgumentError
+from shardwise.ops.nn.updates import adamw_update
 from shardwise.optim.gradients import Params
 from shardwise.optim.optimizer import Optimizer
-from shardwise.runtime.ops.updates import adamw_update
 
 
 class AdamW(Optimizer):

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.comm.dtypes import working_dtype
+from shardwise.backend.dtypes import working_dtype
 from shardwise.errors import ArgumentError, DTypeError
 from shardwise.layout import DistAttr, ProcessMesh
+from shardwise.ops.creation import zeros
+from shardwise.ops.elementwise.ufuncs import add_n, astype, ufunc_op
+from shardwise.ops.nn.embedding import RowGradient, is_sparse
+from shardwise.ops.nn.updates import reduced_together, split_further, sum_of_squares
 from shardwise.runtime.mode import no_grad
-from shardwise.runtime.ops.creation import zeros
-from shardwise.runtime.ops.elementwise import add_n, astype, ufunc_op
-from shardwise.runtime.ops.embedding import RowGradient, is_sparse
-from shardwise.runtime.ops.moves import moved, reduced
-from shardwise.runtime.ops.updates import reduced_together, split_further, sum_of_squares
+from shardwise.runtime.moves import moved, reduced
 from shardwise.runtime.tensor import DistTensor
 
 Params = Iterable[DistTensor | tuple[str, DistTensor]] | Mapping[str, DistTensor]

@@ -8,17 +8,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from shardwise.comm.dtypes import HALF_FLOATS, working_dtype
+from shardwise.backend.dtypes import HALF_FLOATS, working_dtype
 from shardwise.errors import ArgumentError, ShapeError, UsageError
 from shardwise.layout import DistAttr
+from shardwise.ops.creation import zeros
+from shardwise.ops.elementwise.ufuncs import astype
+from shardwise.ops.nn.embedding import is_sparse
+from shardwise.ops.reductions.basic import spread
 from shardwise.optim.gradients import Params, named, reduce_gradients
 from shardwise.runtime.dispatch import Function, as_tensor, live
 from shardwise.runtime.mode import no_grad
-from shardwise.runtime.ops.creation import zeros
-from shardwise.runtime.ops.elementwise import astype
-from shardwise.runtime.ops.embedding import is_sparse
-from shardwise.runtime.ops.moves import moved
-from shardwise.runtime.ops.reductions import spread
+from shardwise.runtime.moves import moved
 from shardwise.runtime.tensor import DistTensor
 
 

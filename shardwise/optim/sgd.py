@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shardwise.errors import UsageError
+from shardwise.ops.nn.updates import sgd_update
 from shardwise.optim.gradients import Params
 from shardwise.optim.optimizer import Optimizer
-from shardwise.runtime.ops.updates import sgd_update
 
 
 class SGD(Optimizer):

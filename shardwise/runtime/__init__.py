@@ -1,3 +1,1 @@
-"""DistTensor, dispatch, autograd and the ops."""
-
-from shardwise.runtime import autograd, ops  # noqa: F401  (they register DistTensor's methods)
+"""DistTensor, ops and their calls, the one dispatcher, and the tape."""

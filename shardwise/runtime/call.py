@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shardwise.comm import buffers, timeline
-from shardwise.comm.devices import array_module, require_device, require_ufunc
-from shardwise.comm.dtypes import is_inexact
+from shardwise.backend import buffers
+from shardwise.backend.devices import array_module, require_device, require_ufunc
+from shardwise.backend.dtypes import is_inexact
+from shardwise.comm import timeline
 from shardwise.comm.execute import Route
 from shardwise.comm.plan import Transfer, plan_transfer, transfer_cost
 from shardwise.comm.world import rank, require_in_world
 from shardwise.errors import UsageError
+from shardwise.kernels.cuda.promotion import with_numpy_dtypes
 from shardwise.layout import Box, DistAttr, Shape, TensorSpec, box_shape
-from shardwise.runtime.kernels.cuda.promotion import with_numpy_dtypes
 
 if TYPE_CHECKING:
     from shardwise.runtime.op import Op

@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from shardwise.comm.devices import Array
+from shardwise.backend.devices import Array
+from shardwise.kernels.registry import accumulating
 from shardwise.layout import TensorSpec
 from shardwise.runtime.dispatch import Function
 from shardwise.runtime.expressions import LARGE_BYTES, Instruction
-from shardwise.runtime.kernels.tuning import accumulating
 from shardwise.runtime.mode import mode, switched
 from shardwise.runtime.tensor import STORED_BLOCK, DistTensor
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.comm import buffers
-from shardwise.comm.devices import device_of, to_device
-from shardwise.comm.dtypes import as_dtype, bfloat16
+from shardwise.backend import buffers
+from shardwise.backend.devices import device_of, to_device
+from shardwise.backend.dtypes import as_dtype, bfloat16
 from shardwise.comm.strict import check_replicas
 from shardwise.comm.timeline import recordings
 from shardwise.comm.world import rank
@@ -133,7 +133,7 @@ class Function(Op):
 
     def prepared(self, first: TensorSpec, second: TensorSpec, **attrs: Any) -> Binary:
         """The op on two tensors of these very specs. A caller that keeps it spares each call the look-up."""
-        call = self.work_out([first, second], None, attrs)
+        call = self.make_call([first, second], None, attrs)
         shortcut: Callable[..., Any] | None = None
 
         def run(x: DistTensor, y: DistTensor) -> DistTensor:
@@ -158,7 +158,7 @@ class Function(Op):
         key = (self, layout, *kinds)
         call = _calls.get(key)
         if call is None:
-            call = self.work_out([getattr(operand, "_spec", operand) for operand in operands], layout, attrs)
+            call = self.make_call([getattr(operand, "_spec", operand) for operand in operands], layout, attrs)
             if len(_calls) >= CACHED_CALLS:
                 for old in list(_calls)[: CACHED_CALLS // 4]:
                     del _calls[old]
@@ -207,6 +207,8 @@ class Function(Op):
 
 def define_op(name: str, signature: str | SignatureFunction, **options: Any) -> Callable[[Any], Function]:
     """Turn a kernel on local arrays into an op on DistTensors. `options` are those of `Op`."""
+    if "effort" in options:
+        options["cost"] = options.pop("effort")
     return lambda kernel: Function(name, signature, kernel, **options)
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.comm import buffers
-from shardwise.comm.devices import Array, device_of, module_for, to_device
-from shardwise.comm.dtypes import as_dtype
+from shardwise.backend import buffers
+from shardwise.backend.devices import Array, device_of, module_for, to_device
+from shardwise.backend.dtypes import as_dtype
 from shardwise.comm.execute import run_steps
 from shardwise.comm.plan import Transfer, plan_transfer
 from shardwise.comm.strict import check_replicas
@@ -18,7 +18,7 @@ from shardwise.errors import ArgumentError, DTypeError, ShapeError
 from shardwise.layout import DistAttr, PlacementsLike, ProcessMesh, TensorSpec, as_attr, as_shape, box_slices
 from shardwise.runtime.dispatch import replicated
 from shardwise.runtime.mode import mode
-from shardwise.runtime.ops.moves import moved
+from shardwise.runtime.moves import moved
 from shardwise.runtime.tensor import DistTensor, require_values
 
 _DESCRIPTION_BYTES = 256

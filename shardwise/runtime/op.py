@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.comm.dtypes import as_dtype
+from shardwise.backend.dtypes import as_dtype
 from shardwise.comm.plan import Transfer, reshard_cost
 from shardwise.errors import DTypeError, LayoutError, ShardwiseError
 from shardwise.layout import DistAttr, TensorSpec
@@ -17,11 +17,11 @@ from shardwise.rules import Rule, Signature, register_rule
 from shardwise.rules.rule import SignatureFunction, common_mesh
 from shardwise.rules.solver import layouts, pin, solve
 from shardwise.runtime.call import Call
-from shardwise.runtime.effort import ELEMENTWISE, Effort
+from shardwise.runtime.cost import ELEMENTWISE, Cost
 
 OPS: dict[str, Op] = {}
 
-Exchange = Callable[..., dict[int, Transfer]]
+Fetch = Callable[..., dict[int, Transfer]]
 
 
 def promoted(*inputs: Any, **_: Any) -> np.dtype:
@@ -50,7 +50,7 @@ class Op:
         is for an op that no layout makes local. Given the specs that the rule chose, it returns for some
         inputs a Transfer that fetches the elements each rank needs. If its source has another shape than
         the input, it describes the leading elements of each block.
-    effort
+    cost
         is what the kernel costs, for planning.
     """
 
@@ -63,10 +63,10 @@ class Op:
         gradient: Callable[..., Sequence[Any]] | None = None,
         saves: Sequence[int | str] | None = None,
         dtype: Callable[..., Any] = promoted,
-        exchange: Exchange | None = None,
+        exchange: Fetch | None = None,
         overwrites: tuple[int, ...] = (),
         takes_out: bool = False,
-        effort: Effort = ELEMENTWISE,
+        cost: Cost = ELEMENTWISE,
         **signature_fields: Any,
     ) -> None:
         self.name = name
@@ -78,11 +78,11 @@ class Op:
         self.exchange = exchange
         self.overwrites = overwrites
         self.takes_out = takes_out
-        self.effort = effort
+        self.cost = cost
         self.takes_site = inspect.isfunction(kernel) and "site" in inspect.signature(kernel).parameters
         OPS[name] = self
 
-    def work_out(self, operands: Sequence[Any], layout: DistAttr | None, attrs: dict[str, Any]) -> Call:
+    def make_call(self, operands: Sequence[Any], layout: DistAttr | None, attrs: dict[str, Any]) -> Call:
         """The Call for operands that are TensorSpecs, scalars or None. `layout` fixes the first output's."""
         tensors = [operand for operand in operands if isinstance(operand, TensorSpec)]
         mesh = common_mesh(self.name, tensors) if tensors or layout is None else layout.mesh

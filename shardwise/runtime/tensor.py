@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.comm import buffers
-from shardwise.comm.devices import Array
-from shardwise.comm.dtypes import is_float
+from shardwise.backend import buffers
+from shardwise.backend.devices import Array
+from shardwise.backend.dtypes import is_float
 from shardwise.comm.world import rank
 from shardwise.errors import DTypeError, ShapeError, UsageError
 from shardwise.layout import DistAttr, Placement, PlacementsLike, ProcessMesh, Shape, TensorSpec, box_slices

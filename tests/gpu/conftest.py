@@ -6,10 +6,10 @@ import os
 import pytest
 
 import shardwise as sw
-from shardwise.comm import devices
+from shardwise.backend import devices
 from shardwise.comm.gpu import choice, nccl
 from shardwise.comm.world import world
-from shardwise.runtime.kernels.cuda import rows
+from shardwise.kernels.cuda import rows
 from tests import strict_cupy
 
 REAL = os.environ.get("SHARDWISE_TEST_GPU") == "1"

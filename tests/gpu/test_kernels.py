@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import shardwise as sw
-from shardwise.comm.dtypes import working_dtype
-from shardwise.runtime.kernels import optimizer
-from shardwise.runtime.kernels.cuda import launch, norms, rows
+from shardwise.backend.dtypes import working_dtype
+from shardwise.kernels.cuda import launch, norms, rows
+from shardwise.kernels.reference import optimizer
 from tests.support import assert_same, sample
 
 # One element; a width that forbids wide loads; wide loads, in several warps and more than one round.
@@ -32,8 +32,8 @@ def compare(cupy):
 
     def compare(path, *arguments, changes=(), consumes=(), **options):
         family, name = path.split(".")
-        plain = getattr(importlib.import_module(f"shardwise.runtime.kernels.{family}"), name).__wrapped__
-        twin = getattr(importlib.import_module(f"shardwise.runtime.kernels.cuda.{family}"), name)
+        plain = getattr(importlib.import_module(f"shardwise.kernels.reference.{family}"), name).__wrapped__
+        twin = getattr(importlib.import_module(f"shardwise.kernels.cuda.{family}"), name)
         on_host = [x.copy() if isinstance(x, np.ndarray) else x for x in arguments]
         on_device = [moved(x) for x in arguments]
         with np.errstate(all="ignore"):
@@ -93,7 +93,7 @@ def test_repeated_indices_act_in_numpys_order(compare, kind, adds):
     target, values = sample((3, 4, 2), kind), sample((20, 2), kind, seed=1)
     if target.dtype.kind == "i":
         values -= 100
-    compare("picking.scatter", target, places, values, changes=(0,), adds=adds)
+    compare("kernels.scatter", target, places, values, changes=(0,), adds=adds)
 
 
 @pytest.mark.parametrize("version", ["13.6.0", "14.0.0"])
@@ -122,7 +122,7 @@ def test_narrowing_rounds_to_nearest_even(cupy, dtype):
     """Every 16-bit value, times a float32 gradient of 1 + 2**-8, which makes ties."""
     if dtype.itemsize > 2:
         pytest.skip("wider floats are not converted")
-    from shardwise.runtime.kernels.cuda.activations import relu_gradient
+    from shardwise.kernels.cuda.activations import relu_gradient
 
     every = np.arange(2**16, dtype=np.uint16).view(dtype).astype(np.float32)
     with np.errstate(all="ignore"):
@@ -132,7 +132,7 @@ def test_narrowing_rounds_to_nearest_even(cupy, dtype):
 
 
 def test_a_misaligned_or_strided_view_gives_the_same(cupy):
-    from shardwise.runtime.kernels.activations import silu
+    from shardwise.kernels.reference.activations import silu
 
     x = sample(65, np.float32)
     for view in (np.s_[1:], np.s_[:-1:2], np.s_[::-1]):
@@ -194,7 +194,7 @@ def test_rows(compare, dtype, width, monkeypatch):
 
 @pytest.mark.parametrize(("rule", "states"), [(optimizer.sgd, 0), (optimizer.sgd, 1), (optimizer.adamw, 2)])
 def test_optimizers(cupy, dtype, rule, states):
-    from shardwise.runtime.kernels.cuda.optimizer import update
+    from shardwise.kernels.cuda.optimizer import update
 
     wide = working_dtype(dtype)
     numbers = np.array([0.9, 0.1, 0.2, 0.3, 1.5, 0.01][: 6 if rule is optimizer.adamw else 5], wide)
@@ -238,7 +238,7 @@ PRODUCTS = {
 
 @pytest.mark.parametrize("case", PRODUCTS)
 def test_products(cupy, dtype, case):
-    from shardwise.runtime.kernels.cuda.products import product
+    from shardwise.kernels.cuda.products import product
 
     *shapes, view = PRODUCTS[case]
     x, y = (sample(shape, dtype, seed) for seed, shape in enumerate(shapes))

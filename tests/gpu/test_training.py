@@ -8,7 +8,7 @@ import pytest
 
 import shardwise as sw
 from shardwise import Shard
-from shardwise.comm import devices
+from shardwise.backend import devices
 from shardwise.examples import conjugate_gradient, randomized_svd, word_vectors
 from shardwise.examples.gpt2 import GPT2
 from shardwise.examples.language import Config, generate, resume, save_run, spread, train_step

@@ -11,7 +11,7 @@ import pytest
 
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard
-from shardwise.comm import devices
+from shardwise.backend import devices
 from shardwise.comm.gpu import choice, through_mpi
 from shardwise.comm.transport import describe
 from tests.gpu.conftest import REAL

@@ -121,7 +121,7 @@ def test_replay_asks_no_rule(mesh, monkeypatch):
     expected = fn(x).numpy()
     with monkeypatch.context() as patch:
         patch.setattr("shardwise.runtime.dispatch.Function.__call__", None)
-        patch.setattr("shardwise.runtime.op.Op.work_out", None)
+        patch.setattr("shardwise.runtime.op.Op.make_call", None)
         result = fn(x)
     assert_same(result, expected)
 

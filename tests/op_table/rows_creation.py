@@ -3,7 +3,7 @@
 import numpy as np
 
 import shardwise as sw
-from shardwise.runtime.random import bernoulli_like
+from shardwise.ops.random import bernoulli_like
 from tests.op_table.harness import Row, integers, real
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import special
 
-from shardwise.runtime.ops.ufunc_gradients import gradient_table
+from shardwise.ops.elementwise.gradients import gradient_table
 from tests.op_table.harness import Row, bools, complexes, integers, positive, real
 
 UFUNCS = {

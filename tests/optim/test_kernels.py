@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import shardwise as sw
-from shardwise.runtime.kernels import optimizer as plain
+from shardwise.kernels.reference import optimizer as plain
 from tests.support import sample
 
 SHAPE = (331, 101)

@@ -13,8 +13,8 @@ import pytest
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard
 from shardwise.errors import UsageError
-from shardwise.runtime.kernels import scaled
-from shardwise.runtime.kernels.cpu import scaled as fused
+from shardwise.kernels.cpu import scaled as fused
+from shardwise.kernels.reference import scaled
 from tests.support import assert_same, distribute, sample
 
 pytestmark = pytest.mark.ranks(2)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from shardwise.comm.devices import module_for
+from shardwise.backend.devices import module_for
 from shardwise.comm.gpu.nccl import NcclTransport, load_nccl
 from shardwise.comm.gpu.through_mpi import CudaAwareTransport, StagedTransport, mpi_is_cuda_aware
 from shardwise.comm.mpi_transport import mpi_transport

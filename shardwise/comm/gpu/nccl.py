@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.comm.devices import Array, cupy_major_version, module_for
-from shardwise.comm.dtypes import HALF_FLOATS
+from shardwise.backend.devices import Array, cupy_major_version, module_for
+from shardwise.backend.dtypes import HALF_FLOATS
 from shardwise.comm.mpi_transport import mpi_transport
 from shardwise.comm.plan import Step
 from shardwise.comm.waiting import Swaps

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from shardwise.comm.devices import Array, module_for
+from shardwise.backend.devices import Array, module_for
 from shardwise.comm.mpi_transport import mpi_transport
 from shardwise.comm.plan import Step
 from shardwise.comm.waiting import Swaps

@@ -1,0 +1,1 @@
+"""Costs and layouts from shapes alone."""

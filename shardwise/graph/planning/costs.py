@@ -1,0 +1,139 @@
+"""What one rank computes, receives and holds while a program runs. Pure."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from functools import lru_cache
+
+from shardwise.backend.dtypes import working_dtype
+from shardwise.comm.log import CommEvent
+from shardwise.comm.plan import Step, plan_transfer
+from shardwise.graph.executor import reusable
+from shardwise.graph.program import Node, Program, Value
+from shardwise.layout import Shape, TensorSpec
+from shardwise.runtime.call import Call
+from shardwise.runtime.cost import Specs
+
+
+@lru_cache(maxsize=16384)
+def _local_shape(spec: TensorSpec, rank: int) -> Shape:
+    return spec.local_shape(rank) if rank in spec.mesh else (0,) * max(spec.ndim, 1)
+
+
+def _local_shapes(specs: Specs, rank: int) -> list[Shape]:
+    return [_local_shape(spec, rank) for spec in specs if spec]
+
+
+def block_bytes(spec: TensorSpec, rank: int) -> int:
+    return math.prod(_local_shape(spec, rank)) * spec.dtype.itemsize
+
+
+@lru_cache(maxsize=16384)
+def _steps(call: Call, rank: int) -> tuple[Step, ...]:
+    return tuple(step for _, transfer in call.transfers for step in plan_transfer(transfer, rank))
+
+
+def events(program: Program, rank: int) -> list[CommEvent]:
+    """What `comm_log` will record."""
+    return [
+        CommEvent(step.kind, step.mesh_dims, step.bytes_received, node.call.label, node.source)
+        for node in program.nodes
+        for step in _steps(node.call, rank)
+        if step.kind != "local"
+    ]
+
+
+def flops(program: Program, rank: int) -> int:
+    examples = {node.call: node for node in program.nodes}
+    counts = Counter(node.call for node in program.nodes)
+    return sum(count * _flops(examples[call], rank) for call, count in counts.items())
+
+
+def touched_bytes(program: Program, rank: int) -> int:
+    """What the kernels read and write, which is what elementwise ops spend their time on."""
+    counts = Counter(node.call for node in program.nodes)
+    return sum(count * _touched_bytes(call, rank) for call, count in counts.items())
+
+
+def _touched_bytes(call: Call, rank: int) -> int:
+    return sum(block_bytes(spec, rank) for spec in call.op.cost.touched(call.ready, call.outputs) if spec)
+
+
+def _flops(node: Node, rank: int) -> int:
+    call = node.call
+    if rank not in call.output.mesh:
+        return 0
+    inputs, outputs = _local_shapes(call.ready, rank), _local_shapes(call.outputs, rank)
+    return call.op.cost.flops(inputs, outputs, node.signature())
+
+
+class _Buffer:
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes, self.users = nbytes, 0
+
+
+def peak_bytes(program: Program, rank: int, replaced: dict[Value, TensorSpec]) -> int:
+    """The most that the rank's blocks take at once, the inputs' included.
+
+    The caller keeps all inputs but those in `replaced`, which are counted in the layouts they settle in.
+    """
+    homes = {value: _Buffer(block_bytes(replaced.get(value, value.spec), rank)) for value in program.inputs}
+    for value, buffer in homes.items():
+        buffer.users = 1 + (value not in replaced)
+    strided: set[Value] = set()
+    held = peak = sum(buffer.nbytes for buffer in homes.values())
+    for node, ending in reversed(program.last_uses().items()):
+        spare = [node.operands[index] for index in reusable(node, ending)]
+        spare = [value for value in spare if homes[value].users == 1 and value not in strided]
+        view = _view_kind(node, rank, strided)
+        for value in node.results:
+            nbytes = block_bytes(value.spec, rank)
+            if view is not None:
+                homes[value] = homes[node.operands[0]]
+                strided.update([value] * (view == "strided"))
+            elif donor := next((old for old in spare if homes[old].nbytes == nbytes), None):
+                homes[value] = homes[donor]
+                spare.remove(donor)
+            else:
+                homes[value] = _Buffer(nbytes)
+                held += nbytes
+            homes[value].users += 1
+        peak = max(peak, held + _scratch_bytes(node.call, rank))
+        for value in ending:
+            homes[value].users -= 1
+            held -= 0 if homes[value].users else homes[value].nbytes
+    return peak
+
+
+def _view_kind(node: Node, rank: int, strided: set[Value]) -> str | None:
+    """Whether the results are views of the first operand, and if so whether they are dense."""
+    view = node.call.op.cost.view
+    if any(step.kind != "local" or step.reduction for step in _steps(node.call, rank)):
+        return None
+    return None if view == "dense" and node.operands[0] in strided else view
+
+
+@lru_cache(maxsize=16384)
+def _scratch_bytes(call: Call, rank: int) -> int:
+    """What a call holds only while it runs."""
+    scratch = 0
+    if rank in call.output.mesh:
+        elements = call.op.cost.scratch_elements(_local_shapes(call.ready, rank))
+        scratch = elements * working_dtype(call.output.dtype).itemsize
+    for step in _steps(call, rank):
+        made = math.prod(step.shape or ()) * step.transfer.source.dtype.itemsize
+        ranks = len(step.group)
+        if step.kind in ("reduce_scatter", "all_reduce"):
+            # The terms of all other ranks arrive together, and one lands in the result.
+            scratch += (ranks - 2) * (made if step.kind == "reduce_scatter" else made // ranks)
+        elif step.kind != "local" and call.op.name != "reshard":
+            scratch += made
+        elif step.kind != "local" and not _is_by_rows(step):
+            scratch += step.bytes_received
+    return scratch
+
+
+def _is_by_rows(step: Step) -> bool:
+    """Whether pieces arrive straight in their places, which they do if only the first axis is cut."""
+    return not any(step.transfer.source.attr.dims_mapping[1:])

@@ -1,0 +1,1 @@
+"""Putting ops off: `sw.compile` and its recorder."""

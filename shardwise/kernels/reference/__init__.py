@@ -1,0 +1,1 @@
+"""Every kernel in plain array code, which runs on any device and defines its result."""

@@ -1,0 +1,1 @@
+"""Ufuncs, casts, and writes in place."""

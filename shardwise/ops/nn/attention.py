@@ -1,0 +1,273 @@
+"""Scaled dot-product attention, split by batch, by heads or by query positions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from shardwise.backend.devices import Array, array_module
+from shardwise.backend.dtypes import is_float, working_dtype
+from shardwise.comm.plan import Transfer
+from shardwise.errors import ArgumentError, DTypeError, ShapeError
+from shardwise.kernels.reference import attention as kernels
+from shardwise.layout import DistAttr, Shape, TensorSpec, box_shape
+from shardwise.layout.splits import parts
+from shardwise.ops.elementwise.ufuncs import astype
+from shardwise.ops.nn.activations import as_float, check_dropout, survivors
+from shardwise.rules import Signature
+from shardwise.runtime.call import Call, Site
+from shardwise.runtime.cost import Cost
+from shardwise.runtime.dispatch import Function, as_tensor, lift
+from shardwise.runtime.op import like_first, promoted
+from shardwise.runtime.tensor import DistTensor
+
+_QUERIES = ("batch", "head", "query", None)
+_KEYS = ("batch", "head", None, None)
+
+
+def _check_shapes(q: Shape, k: Shape, v: Shape) -> None:
+    if not len(q) == len(k) == len(v) == 4:
+        fault = "each needs the axes (batch, heads, sequence, head size)"
+    elif k[:3] != v[:3]:
+        fault = "k and v need the same batch, heads and sequence"
+    elif (q[0], q[3]) != (k[0], k[3]):
+        fault = "q and k need the same batch and head size"
+    elif not k[1] or q[1] % k[1]:
+        fault = "the heads of q must be a multiple of those of k"
+    else:
+        return
+    raise ShapeError(f"q, k and v have shapes {q}, {k} and {v}, but {fault}")
+
+
+def _mask_axes(mask: Shape | None, scores: Shape) -> tuple[Any, ...] | None:
+    if mask is None:
+        return None
+    lacking = 4 - len(mask)
+    if lacking < 0 or any(given not in (1, full) for given, full in zip(mask, scores[lacking:], strict=True)):
+        raise ShapeError(
+            f"a mask of shape {mask} does not broadcast to (batch, heads, queries, keys) = {scores}"
+        )
+    return tuple(
+        _QUERIES[axis] if length == scores[axis] else None for axis, length in enumerate(mask, lacking)
+    )
+
+
+def _signature(
+    q: Shape, k: Shape, v: Shape, mask: Shape | None = None, keep: Shape | None = None, **_: Any
+) -> Signature:
+    _check_shapes(q, k, v)
+    scores = (*q[:3], k[2])
+    inputs = (_QUERIES, _KEYS, _KEYS, _mask_axes(mask, scores), _mask_axes(keep, scores))
+    return Signature(inputs, (_QUERIES,), ((*q[:3], v[3]),))
+
+
+def _scores_gradient_signature(
+    q: Shape, k: Shape, v: Shape, mask: Any, keep: Any, g: Shape, **_: Any
+) -> Signature:
+    inputs = (*_signature(q, k, v, mask, keep).inputs, _QUERIES)
+    return Signature(inputs, (_QUERIES,), ((*q[:3], k[2]),), linear=((5,),))
+
+
+def _gradient_signature(*shapes: Any, shared_heads: bool = False, **_: Any) -> Signature:
+    keys = ("batch", None, None, None) if shared_heads else _KEYS
+    summed = frozenset(("query", "head") if shared_heads else ("query",))
+    return replace(
+        _scores_gradient_signature(*shapes),
+        outputs=(_QUERIES, keys, keys),
+        shapes=shapes[:3],
+        reduced=(frozenset(), summed, summed),
+    )
+
+
+def _serving(heads: range, group: int) -> range:
+    """The key-value heads that these query heads read."""
+    first = -(-heads.start // group)
+    return range(heads.start // group, -(-heads.stop // group)) if heads else range(first, first)
+
+
+def _fetch_heads(inputs: Sequence[Any], *_: Any, **__: Any) -> dict[int, Transfer]:
+    """Where a split of the query heads cuts through a group, both ranks need its key-value head."""
+    q, k = inputs[:2]
+    count, group = q.attr.part_count(1), max(q.shape[1] // k.shape[1], 1)
+    wanted = tuple(_serving(heads, group) for heads in parts(q.shape[1], count))
+    if wanted == parts(k.shape[1], count):
+        return {}
+    return {index: Transfer(inputs[index], k.attr, (None, wanted, None, None)) for index in (1, 2)}
+
+
+def _runs(site: Site) -> Iterator[tuple[slice, slice]]:
+    """This rank's query heads, in runs that share their key-value heads equally; at most three."""
+    heads, group = site.input_boxes[0][1], site.inputs[0].shape[1] // site.inputs[1].shape[1]
+    at, first = heads.start, heads.start // group
+    while at < heads.stop:
+        whole_groups = 0 if at % group else (heads.stop - at) // group
+        stop = at + whole_groups * group if whole_groups else min(heads.stop, (at // group + 1) * group)
+        yield (
+            slice(at - heads.start, stop - heads.start),
+            slice(at // group - first, -(-stop // group) - first),
+        )
+        at = stop
+
+
+def _by_runs(
+    kernel: Callable[..., Any], blocks: Sequence[Array], causal: bool, scale: float, site: Site
+) -> list[Any]:
+    """The kernel's result for each run. Axes that a mask lacks are put in."""
+    (q, k), positions = site.inputs[:2], site.input_boxes[0][2]
+    diagonal = k.shape[2] - q.shape[2] + positions.start if causal else None
+    blocks = [b if b is None or b.ndim == 4 else b.reshape((1,) * (4 - b.ndim) + b.shape) for b in blocks]
+    if blocks[0].shape[1] * k.shape[1] == blocks[1].shape[1] * q.shape[1] > 0:
+        return [kernel(*blocks, scale=scale, diagonal=diagonal)]
+    results = []
+    for queries, keys in _runs(site):
+        cut = [
+            block if block is None or block.shape[1] == 1 else block[:, keys if index in (1, 2) else queries]
+            for index, block in enumerate(blocks)
+        ]
+        results.append(kernel(*cut, scale=scale, diagonal=diagonal))
+    return results
+
+
+def _joined(runs: Sequence[Array], like: Array, site: Site, output: int = 0) -> Array:
+    """The runs as the block of an output. Heads of it that this rank has not touched are zero."""
+    shape = box_shape(site.output_boxes[output])
+    if len(runs) == 1 and runs[0].shape == shape:
+        return runs[0]
+    block = array_module(like).zeros(shape, site.outputs[output].dtype)
+    at = 0
+    if output and runs:
+        group = site.inputs[0].shape[1] // site.inputs[1].shape[1]
+        at = site.input_boxes[0][1].start // group - site.output_boxes[output][1].start
+    for run in runs:
+        block[:, at : at + run.shape[1]] = run
+        at += run.shape[1]
+    return block
+
+
+def _forward_kernel(*blocks: Array, causal: bool, scale: float, site: Site) -> Array:
+    return _joined(_by_runs(kernels.attend, blocks, causal, scale, site), blocks[0], site)
+
+
+def _scores_gradient_kernel(*blocks: Array, causal: bool, scale: float, site: Site) -> Array:
+    return _joined(_by_runs(kernels.scores_gradient, blocks, causal, scale, site), blocks[0], site)
+
+
+def _gradient_kernel(*blocks: Array, causal: bool, scale: float, site: Site) -> list[Array]:
+    runs = _by_runs(kernels.attend_gradient, blocks, causal, scale, site)
+    return [_joined([run[output] for run in runs], blocks[0], site, output) for output in range(3)]
+
+
+class _Gradient(Function):
+    """Where ranks share a key-value head, each has only a term of its gradient."""
+
+    def make_call(self, operands: Sequence[Any], layout: DistAttr | None, attrs: dict[str, Any]) -> Call:
+        call = super().make_call(operands, layout, attrs)
+        if _fetch_heads(call.ready):
+            return super().make_call(operands, layout, {**attrs, "shared_heads": True})
+        return call
+
+
+def _wide(q: Array, *_: Any, **__: Any) -> np.dtype:
+    return working_dtype(q.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Scoring(Cost):
+    """A kernel that takes so many matrix products, and holds so many blocks of scores at once."""
+
+    products: int
+    blocks: int
+
+    def flops(self, inputs: Sequence[Shape], outputs: Sequence[Shape], signature: Signature) -> int:
+        queries, keys = inputs[:2]
+        return 2 * self.products * math.prod(queries) * keys[2]
+
+    def scratch_elements(self, inputs: Sequence[Shape]) -> int:
+        queries, keys = inputs[:2]
+        return self.blocks * math.prod(queries[:3]) * keys[2]
+
+
+_inputs_gradient = _Gradient(
+    "attention_grad",
+    _gradient_signature,
+    _gradient_kernel,
+    dtype=_wide,
+    exchange=_fetch_heads,
+    cost=_Scoring(products=5, blocks=3),
+)
+_mask_gradient = Function(
+    "attention_mask_grad",
+    _scores_gradient_signature,
+    _scores_gradient_kernel,
+    dtype=_wide,
+    exchange=_fetch_heads,
+    cost=_Scoring(products=2, blocks=3),
+)
+
+
+def _gradient(g: DistTensor, out: Any, *inputs: Any, **attrs: Any) -> tuple[Any, ...]:
+    layout = out.dist_attr
+    return (
+        *_inputs_gradient(*inputs, g, layout=layout, **attrs),
+        lambda: _mask_gradient(*inputs, g, layout=layout, **attrs),
+        None,
+    )
+
+
+_attention = Function(
+    "attention",
+    _signature,
+    _forward_kernel,
+    gradient=_gradient,
+    saves=(0, 1, 2, 3, 4),
+    dtype=like_first,
+    exchange=_fetch_heads,
+    cost=_Scoring(products=2, blocks=1, gathers=True),
+)
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool = False,
+    mask: Any = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    rng: Any = None,
+) -> DistTensor:
+    """softmax(q @ k.mT * scale + mask) @ v, for tensors of shape (batch, heads, sequence, head size).
+
+    k and v may have fewer heads than q; each then serves a run of consecutive query heads. With `causal`, a
+    query sees no later key, and the last query lines up with the last key. `mask` broadcasts to (batch,
+    heads, queries, keys): a boolean one is True where a query may look, and a float one is added. A query
+    that sees no key gives zeros. `scale` is 1 / sqrt(head size) by default. `dropout` drops weights.
+    """
+    if not type(q) is type(k) is type(v) is DistTensor:
+        model = next(o for o in lift((q, k, v, mask), "attention") if isinstance(o, DistTensor))
+        q, k, v = (as_tensor(operand, model) for operand in (q, k, v))
+    if not (q.dtype == k.dtype == v.dtype and is_float(q.dtype)):
+        q, k, v = (as_float(operand, "attention") for operand in (q, k, v))
+        dtype = promoted(q.dtype, k.dtype, v.dtype)
+        q, k, v = (astype(operand, dtype) for operand in (q, k, v))
+    if mask is not None and (mask := as_tensor(mask, q)).dtype != bool and not is_float(mask.dtype):
+        raise DTypeError(
+            f"attention: a mask is boolean or additive (float), not {mask.dtype}; for 0 and 1, pass mask != 0"
+        )
+    if scale is None:
+        scale = 1 / math.sqrt(max(q.shape[-1], 1)) if q.ndim else 1.0
+    elif not isinstance(scale, Real):
+        raise ArgumentError(f"attention: scale is a number, not {scale!r}")
+    if dropout == 0:
+        return _attention(q, k, v, mask, None, causal=bool(causal), scale=float(scale))
+    check_dropout(dropout, rng, "attention")
+    _check_shapes(q.shape, k.shape, v.shape)
+    layout = DistAttr.of(q.mesh, (*q.dist_attr.dims_mapping[:3], ()))
+    keep, factor = survivors(TensorSpec((*q.shape[:3], k.shape[2]), layout, bool, q.device), dropout, rng)
+    return astype(_attention(q, k, v, mask, keep, causal=bool(causal), scale=float(scale)) * factor, q.dtype)
