@@ -16,6 +16,7 @@ def function_caches():
     return [f for f in gc.get_objects() if type(f) is wrapper and f.__module__.startswith("shardwise.")]
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4)
 def test_nothing_but_bounded_caches_grows_with_new_shapes(monkeypatch):
     monkeypatch.setattr(dispatch, "CACHED_CALLS", 32)
