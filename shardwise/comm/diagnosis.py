@@ -28,6 +28,8 @@ class Status:
     """A traceback or an exit message."""
     code: int = 0
     """The exit status that the rank asks for."""
+    caught: str = ""
+    """An op's error since the rank's last transfer, which other ranks need not have had."""
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -50,6 +52,9 @@ def report(finding: str, statuses: Mapping[int, Status], size: int) -> str:
     if finding:
         lines.append(f"shardwise: {finding}")
     if not all_ended(statuses, size):
+        caught = _grouped({rank: s.caught for rank, s in statuses.items() if s.caught and not s.code})
+        for error, ranks in list(caught.items())[:_MOST_ERRORS]:
+            lines.append(f"shardwise: {name_ranks(ranks)} went on after {error}")
         lines.append(_table(statuses, size))
     return "\n".join(lines)
 

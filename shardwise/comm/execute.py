@@ -44,6 +44,19 @@ def run_steps(steps: Sequence[Step], block: Array | None, op: str | None) -> Arr
     return Route(steps).run(block, op)
 
 
+def in_c_order(block: Array) -> Array:
+    """With the very strides of a new array; itself if it has them.
+
+    Strides decide which loop NumPy and BLAS take, and so the last bits of a result. Replicas need the same.
+    """
+    stride = block.itemsize
+    for length, found in zip(block.shape[::-1], block.strides[::-1], strict=True):
+        if found != stride:
+            return buffers.copy(block)
+        stride *= length
+    return block if getattr(block.flags, "aligned", True) else buffers.copy(block)
+
+
 def _observed(step: Step, move: Callable[[], Any], op: str, source: str | None) -> Any:
     is_local = step.kind == "local"
     if active_logs and not is_local:
@@ -70,7 +83,11 @@ def _keeping(step: Step) -> Move:
     if step.shape is None:
         return lambda _: None
     if step.keep and tuple(cut.stop - cut.start for cut in step.keep[1]) == step.shape:
-        return partial(_at, region=step.keep[0])
+        kept = step.keep[0]
+        if step.kind != "local" and step.transfer.target.has_replicas:
+            # Other replicas receive this block into new memory.
+            return lambda block: in_c_order(_at(block, kept))
+        return partial(_at, region=kept)
     new_block, keep, reduction = _new_blocks(step), step.keep, step.reduction
 
     def move(block: Array) -> Array:

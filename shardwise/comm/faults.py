@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import concurrent.futures.thread  # noqa: F401  (its exit hook joins threads, and must run after ours)
 import io
 import math
 import os
@@ -10,13 +11,14 @@ import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
 from types import TracebackType
 from typing import Any, NoReturn
 
 from shardwise.comm.diagnosis import Status, report
 from shardwise.comm.environment import launched_as
 from shardwise.comm.log import user_source
-from shardwise.comm.watch import INTERRUPTED, Watch, abort
+from shardwise.comm.watch import INTERRUPTED, Watch, abort, flush_output
 
 # A rank's child processes inherit the launcher's variables, but are no ranks.
 RANK_PROCESS_VARIABLE = "SHARDWISE_RANK_PID"
@@ -42,6 +44,10 @@ def guard(mpi: Any, watch: Watch) -> None:
     if the_guard.watch is None:
         the_guard.watch = watch
         atexit.register(the_guard.leave)
+        atexit.register(the_guard.end_forked_child)
+        if mpi.Query_thread() == mpi.THREAD_MULTIPLE:
+            # The only hook that runs before Python waits for the program's other threads.
+            threading._register_atexit(the_guard.on_end_of_main)  # type: ignore[attr-defined]
         # MPI deletes this attribute first thing in an explicit MPI.Finalize().
         key = mpi.Comm.Create_keyval(delete_fn=lambda *_: the_guard.leave())
         mpi.COMM_SELF.Set_attr(key, None)
@@ -63,6 +69,8 @@ class _Guard:
         self.watch: Watch | None = None
         self.status = Status("finished its program (it returned or exited)", ended=True)
         self.left = False
+        self.child_code = 0
+        """In a forked child, the status that it passed to `sys.exit`."""
         self.other_hook, self.plain_exit = sys.excepthook, sys.exit
 
     @property
@@ -96,8 +104,9 @@ class _Guard:
             self.fail(Status("failed", ended=True, error=text, code=1))
 
     def exit(self, status: object = None, /) -> NoReturn:
-        ends_the_rank = self.active and threading.current_thread() is threading.main_thread()
-        raise _WatchedExit(status) if ends_the_rank and status not in (None, 0) else SystemExit(status)
+        in_main = threading.current_thread() is threading.main_thread()
+        is_watched = in_main and (self.active or os.getpid() != self.pid)
+        raise _WatchedExit(status) if is_watched and status not in (None, 0) else SystemExit(status)
 
     def fail(self, status: Status) -> None:
         self.status = status
@@ -109,10 +118,37 @@ class _Guard:
             self.watch.say(report("", {self.watch.rank: status}, 1))
             abort(status.code)
 
+    def on_end_of_main(self) -> None:
+        """`leave` comes only after the last thread, which may be never. Till then, another stands in."""
+        if self.watch is not None and os.getpid() == self.pid:
+            self.watch.main_has_ended, self.watch.usual_thread = True, None
+            if sum(not thread.daemon for thread in threading.enumerate()) > 1:
+                # Python 3.12.0 to 3.12.2 start no thread this late.
+                with suppress(RuntimeError):
+                    threading.Thread(target=self._stand_in, args=(self.watch,), daemon=True).start()
+
+    def _stand_in(self, watch: Watch) -> None:
+        status = Status("ended its main thread (it returned or exited), but others run on")
+        while watch.verdict is None:
+            time.sleep(0.05)
+            with watch.turns.listening:
+                if self.left:
+                    return
+                if watch.turns.turn.acquire(blocking=False):
+                    watch.check_ended_main(status)
+                    watch.turns.turn.release()
+
+    def end_forked_child(self) -> None:
+        """mpi4py would go on to finalize MPI, over the connections that the child shares with its rank."""
+        if os.getpid() != self.pid:
+            flush_output()
+            os._exit(self.child_code or hasattr(sys, "last_value"))
+
     def leave(self) -> None:
         """Stay until all ranks have ended, to tell those that wait for this one."""
         if self.watch is not None and os.getpid() == self.pid and not self.left:
-            self.left = True
+            with self.watch.turns.listening:
+                self.left = True
             try:
                 self.watch.meet(self.status)
             except KeyboardInterrupt:
@@ -130,7 +166,10 @@ class _WatchedExit(SystemExit):
     @property
     def code(self) -> Any:
         read_by_interpreter = sys._getframe().f_back is None
-        if not read_by_interpreter or self.status in (None, 0) or not _the_guard().active:
+        if not read_by_interpreter or self.status in (None, 0):
+            return self.status
+        if not _the_guard().active:
+            _the_guard().child_code = self.status if isinstance(self.status, int) else 1
             return self.status
         if isinstance(self.status, int):
             status = Status(f"called sys.exit({self.status})", self.source, ended=True, code=self.status)

@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import zip_longest
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ from shardwise.backend.devices import Array
 from shardwise.comm.log import user_source
 from shardwise.comm.plan import Step
 from shardwise.comm.settings import settings
-from shardwise.comm.waiting import Swaps, wait
+from shardwise.comm.waiting import Swaps, raise_verdict, status_in, tell_of_failures, wait
+from shardwise.comm.workers import refuse
 from shardwise.comm.world import World, world
 from shardwise.errors import CommError
 
@@ -50,20 +52,59 @@ class MpiTransport:
         usual_tag = step.digest % self.tags
         is_cut = source.nbytes > MESSAGE_LIMIT_BYTES or source.dtype.isbuiltin != 1
 
+        turn = watch.turns.turn
+
         def exchange(swaps: Swaps) -> None:
-            if watch.broken is not None:
-                raise CommError(f"no transfer is possible after one was broken off by {watch.broken}")
-            tag = self._with_line(usual_tag) if settings.strict else usual_tag
-            messages = _in_pieces(swaps) if is_cut else swaps
-            requests: list[Any] = []
-            for peer, outgoing, incoming in messages:
-                # The message travels while the receive is posted.
-                requests += send((outgoing, byte), peer, tag), receive((incoming, byte), peer, tag)
-            for swap in swaps:
-                watch.swaps[swap[0]] += 1
-            wait(world, requests, messages, step, tag)
+            if watch.is_forked:
+                refuse(world.rank)
+            if not turn.acquire(False):
+                watch.turns.take()
+            try:
+                tag = self._with_line(usual_tag) if settings.strict else usual_tag
+                messages = _in_pieces(swaps) if is_cut else swaps
+                if get_ident() == watch.usual_thread:
+                    requests: list[Any] = []
+                    for peer, outgoing, incoming in messages:
+                        # The message travels while the receive is posted.
+                        requests += send((outgoing, byte), peer, tag), receive((incoming, byte), peer, tag)
+                    for swap in swaps:
+                        watch.swaps[swap[0]] += 1
+                    wait(world, requests, messages, step, tag)
+                else:
+                    self._exchange_with_checks(step, messages, tag)
+                if watch.turns.collision is not None:
+                    self._require_order(step)
+            finally:
+                turn.release()
 
         return exchange
+
+    def _exchange_with_checks(self, step: Step, messages: Swaps, tag: int) -> None:
+        """In a job that has used other threads, or has gone on after an error."""
+        world, watch = self.world, self.world.watch
+        watch.usual_thread = None
+        self._require_order(step)
+        peers = {message[0] for message in messages}
+        for peer in peers:
+            watch.swaps[peer] += 1
+        watch.gone_back = watch.turns.gone_back(peers)
+        if watch.attempts.untold.keys() & peers or watch.attempts.spoiled(watch.attempts.sending):
+            tell_of_failures(world, peers, step, tag)
+        comm, byte, requests = world.comm, world.mpi.BYTE, []
+        for peer, outgoing, incoming in messages:
+            own_tag = (tag + (peer in watch.gone_back)) % self.tags
+            requests.append(comm.Isend((outgoing, byte), peer, own_tag))
+            requests.append(comm.Irecv((incoming, byte), peer, own_tag))
+        wait(world, requests, messages, step, tag)
+        watch.caught = ""
+
+    def _require_order(self, step: Step) -> None:
+        watch = self.world.watch
+        if watch.turns.collision is not None:
+            watch.check_turns(status_in(step))
+            raise_verdict(watch)
+        if watch.broken is not None:
+            raise CommError(f"no transfer is possible after one was broken off by {watch.broken}")
 
     def _with_line(self, tag: int) -> int:
         return (tag + zlib.crc32(user_source().encode(errors="replace"))) % self.tags
@@ -114,7 +155,8 @@ class MpiTransport:
         self._finish(step, gather(_as_bytes(block), (_as_bytes(blocks), sizes)))
 
     def _finish(self, step: Step, request: Any) -> None:
-        wait(self.world, [request], [], step)
+        with self.world.watch.turns.turn:
+            wait(self.world, [request], [], step)
 
 
 def _largest_buffer_bytes(step: Step) -> int:

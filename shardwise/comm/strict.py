@@ -21,11 +21,9 @@ _DIGEST_BYTES = 16
 def check_replicas(block: Array, attr: DistAttr, what: str) -> None:
     """In strict mode, raise on all ranks of the mesh unless blocks that `attr` calls replicas are equal."""
     mesh = attr.mesh
-    if not settings.strict or rank() not in mesh:
+    if not settings.strict or rank() not in mesh or not attr.has_replicas:
         return
     distinct = [*attr.sharded_dims, *attr.partial]
-    if mesh.count(distinct) == mesh.size():
-        return
     digests = dict(zip(mesh.ranks, _gathered(_digest(block), attr), strict=True))
     firsts: dict[int, int] = {}
     for member in mesh.ranks:

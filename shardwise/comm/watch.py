@@ -13,18 +13,24 @@ import math
 import os
 import socket
 import sys
+import threading
 import time
+from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple, TextIO
 
+from shardwise.comm.attempts import Attempts, Notice, Origin
 from shardwise.comm.diagnosis import Status, all_ended, report
 from shardwise.comm.environment import JOB_VARIABLE
+from shardwise.comm.log import user_source
+from shardwise.comm.turns import Turns
 
 # Ranks that compute do not answer a roll call, so it lasts this long at most.
 ROLL_CALL_SECONDS = 2.0
 INTERRUPTED = 130
 
-_PROBE, _CALL, _ANSWER, _VERDICT = range(4)
+_PROBE, _CALL, _ANSWER, _VERDICT, _NOTICE, _RECEIPT = range(6)
 
 Wait = tuple[int, int]
 """A rank, and which of its long waits is meant."""
@@ -36,6 +42,8 @@ class Probe(NamedTuple):
     blocked: frozenset[Wait]
     """The waits that cannot end before this swap does, the sender's own among them."""
     meetings: int
+    in_main: bool
+    """Whether the main thread waits, before the end of its program."""
 
 
 class Watch:
@@ -52,6 +60,17 @@ class Watch:
         """The report of a roll call that did not end the job."""
         self.broken: str | None = None
         """Why no transfer is possible any more."""
+        self.usual_thread = threading.main_thread().ident
+        """Its transfers need no checks but the tag. None once something unusual has happened."""
+        self.is_forked = False
+        self.main_has_ended = False
+        self.turns = Turns()
+        self.gone_back: Collection[int] = ()
+        """The peers of the present swap for which its tag is one higher; see `Turns.gone_back`."""
+        self.attempts = Attempts(self.rank, self.swaps)
+        self.caught = ""
+        """The error of a failed attempt, until a transfer has followed it."""
+        self.receipts_due: set[int] = set()
         self.abandoned: list[Any] = []
         """Unfinished requests, whose buffers MPI may still write to."""
         self.long_waits = self.meetings = 0
@@ -59,18 +78,77 @@ class Watch:
         self._sent_probes: dict[int, tuple[Probe, Any]] = {}
         self._callers: dict[int, Status | None] = {}
         self._answers: dict[int, Status] = {}
+        self._notices: dict[int, Notice] = {}
         self._arriving: list[Any] = []
         self._leaving: list[Any] = []
+
+    def on_fork(self) -> None:
+        self.is_forked = True
+
+    def break_off(self, why: str) -> None:
+        self.broken, self.usual_thread = why, None
+
+    def fail_attempt(self, digest: int, ranks: Collection[int], error: BaseException) -> None:
+        self.caught = f"{type(error).__name__} at {user_source()}: {error}"
+        self.attempts.add(digest, ranks, self.caught)
+        self.usual_thread = None
+
+    def send_notices(self, peers: Collection[int]) -> None:
+        for peer, notice in self.attempts.notices(peers).items():
+            self.receipts_due.add(peer)
+            self._send(peer, _NOTICE, notice)
+
+    def has_news(self) -> bool:
+        return bool(self._notices or self._arriving or self.comm.Iprobe())
+
+    def hear_notices(self, status: Status) -> None:
+        """Answer those that are about the present swap, unless its data must not be sent."""
+        self._listen(status)
+        for peer in [peer for peer, notice in self._notices.items() if notice.swap <= self.swaps[peer]]:
+            self.usual_thread, notice = None, self._notices.pop(peer)
+            if not self.attempts.hear(peer, notice):
+                self.say(
+                    f"shardwise: rank {peer} went on after {notice.error}\nThat is too many ops ago to check "
+                    f"whether rank {self.rank} still uses its own result of that call."
+                )
+            self.check_origin(status, self.attempts.sending)
+            if self.verdict is None:
+                self._send(peer, _RECEIPT, None)
+
+    def check_origin(self, status: Status, origin: Origin | None) -> None:
+        if self.verdict is None and (failure := self.attempts.spoiled(origin)):
+            self.call_roll(
+                status,
+                f"ranks are out of step: rank {failure[0]} caught {failure[1]}\nThat call succeeded on rank "
+                f"{self.rank}, which now sends data computed from it. An error in the data is raised only "
+                "where the data is; check it beforehand, or agree on what to do (through mpi4py)",
+            )
+
+    def check_turns(self, status: Status) -> None:
+        if self.verdict is None and self.turns.collision is not None:
+            self.call_roll(
+                status,
+                f"two threads of rank {self.rank} make transfers at once ({self.turns.collision}), which "
+                "would mix their data; use one thread at a time, in the same order on all ranks",
+            )
+
+    def check_ended_main(self, status: Status) -> None:
+        """While other threads outlive the main one, they may make transfers, but not in its place."""
+        self._listen(status)
+        if any(probe.in_main for probe in self._blocked_by_me().values()):
+            self._report_early_finish(status)
 
     def check_wait(self, status: Status, tag: int) -> None:
         """Look for a fault in a long wait for `status.awaited`."""
         self._listen(status)
         me = (self.rank, self.long_waits)
         behind = frozenset().union(*(probe.blocked for probe in self._blocked_by_me().values()))
+        in_main = threading.current_thread() is threading.main_thread() and not self.main_has_ended
+        tags = {peer: tag + (peer in self.gone_back) for peer in status.awaited}
         for peer in status.awaited:
-            self._probe(peer, Probe(self.swaps[peer], tag, behind | {me}, self.meetings))
+            self._probe(peer, Probe(self.swaps[peer], tags[peer], behind | {me}, self.meetings, in_main))
         heard = {peer: self._probes[peer] for peer in status.awaited if peer in self._probes}
-        if any(probe.swap == self.swaps[peer] and probe.tag != tag for peer, probe in heard.items()):
+        if any(probe.swap == self.swaps[peer] and probe.tag != tags[peer] for peer, probe in heard.items()):
             self.call_roll(
                 status, "ranks disagree on a transfer; all must make the same calls in the same order"
             )
@@ -88,11 +166,12 @@ class Watch:
                 barrier = self.comm.Ibarrier()
             waited = time.monotonic() - started
             if any(probe.meetings == self.meetings for probe in self._blocked_by_me().values()):
-                self.call_roll(status, f"rank {self.rank} finished early, while others still wait for it")
+                self._report_early_finish(status)
             elif waited > patience:
                 self.call_roll(status, "")
             time.sleep(min(waited / 10, 0.02))
         self.meetings += 1
+        self.caught = ""
 
     def call_roll(self, status: Status, finding: str) -> None:
         """Report a fault. Returns, with `verdict` set, if all ranks have ended or aborting is turned off."""
@@ -115,15 +194,18 @@ class Watch:
             self._listen(status)
 
     def say(self, text: str) -> None:
-        _flush_output()
+        flush_output()
         stream = self.stream or sys.stderr
         # One write, so that the lines of several ranks do not mix.
         with suppress(OSError, ValueError):
             stream.write(text + "\n")
             stream.flush()
 
+    def _report_early_finish(self, status: Status) -> None:
+        self.call_roll(status, f"rank {self.rank} finished early, while others still wait for it")
+
     def _conclude(self, status: Status, finding: str) -> None:
-        statuses = {**self._answers, self.rank: status}
+        statuses = {**self._answers, self.rank: replace(status, caught=self.caught)}
         text = report(finding, statuses, self.size)
         codes = [statuses[rank].code for rank in sorted(statuses) if statuses[rank].code]
         orderly = self.is_whole_job and all_ended(statuses, self.size) and INTERRUPTED not in codes
@@ -131,7 +213,7 @@ class Watch:
             self.say(text)
             abort(codes[0] if codes else 1)
         # Ranks that all pass the same number to sys.exit have nothing to be told.
-        if orderly and (status.error or len(set(statuses.values())) > 1):
+        if orderly and (status.error or len({replace(s, caught="") for s in statuses.values()}) > 1):
             self.say(text)
         self.verdict = text
         self._send_to_all(_VERDICT, text)
@@ -159,9 +241,9 @@ class Watch:
         self._arriving = unfinished
         for caller, told in self._callers.items():
             if told != status and caller != self.rank:
-                _flush_output()
+                flush_output()
                 self._callers[caller] = status
-                self._leaving.append(self.comm.isend((_ANSWER, self.rank, status), caller))
+                self._send(caller, _ANSWER, replace(status, caught=self.caught))
 
     def _take(self, kind: int, sender: int, content: Any) -> None:
         if kind == _PROBE:
@@ -170,8 +252,16 @@ class Watch:
             self._callers[sender] = None
         elif kind == _ANSWER:
             self._answers[sender] = content
+        elif kind == _NOTICE:
+            self._notices[sender] = content
+        elif kind == _RECEIPT:
+            self.receipts_due.discard(sender)
         else:
             self.verdict = content
+
+    def _send(self, peer: int, kind: int, content: Any) -> None:
+        self._leaving = [request for request in self._leaving if not request.Test()]
+        self._leaving.append(self.comm.isend((kind, self.rank, content), peer))
 
     def _send_to_all(self, kind: int, content: Any) -> None:
         peers = (peer for peer in range(self.size) if peer != self.rank)
@@ -196,7 +286,7 @@ def abort(code: int) -> None:
         mpi.COMM_WORLD.Abort(code)
 
 
-def _flush_output() -> None:
+def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError, AttributeError):
             stream.flush()

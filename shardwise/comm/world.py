@@ -19,6 +19,7 @@ from shardwise.comm import faults
 from shardwise.comm.environment import THREAD_VARIABLES, launched_as, usable_cores
 from shardwise.comm.settings import read_environment, settings
 from shardwise.comm.watch import Watch
+from shardwise.comm.workers import AbsentMpi, Parent, spawning_rank, tell_workers
 from shardwise.errors import ArgumentError, CommError, LayoutError, UsageError
 from shardwise.layout import ProcessMesh
 
@@ -63,6 +64,11 @@ def init(comm: Any = None, *, abort_on_error: bool = True) -> None:
     raises CommError where it would have ended the job.
     """
     global _world
+    if _world is None and (parent := spawning_rank()):
+        absent = AbsentMpi(parent)
+        _world = World(absent, absent, *parent[1:], False, Watch(absent, False))
+    if _world is not None and isinstance(_world.mpi, AbsentMpi):
+        return
     mpi = load_mpi()
     if mpi.Is_finalized() or not mpi.Is_initialized():
         raise UsageError("MPI is not running: use shardwise after MPI.Init() and before MPI.Finalize()")
@@ -96,6 +102,8 @@ def _start(mpi: Any, comm: Any) -> World:
     local_rank, local_size = node.rank, node.size
     node.Free()
     watch = Watch(private.Dup(), private.size == mpi.COMM_WORLD.size)
+    tell_workers(Parent(os.getpid(), private.rank, private.size, local_rank, local_size))
+    os.register_at_fork(after_in_child=watch.on_fork)
     _unlink_shared_memory(alone=mpi.COMM_WORLD.size == 1)
     if neighbours > 1:
         _limit_threads(max(1, len(mine) // neighbours))

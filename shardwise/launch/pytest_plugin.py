@@ -62,7 +62,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         config.pluginmanager.register(LaunchedSession(config))
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def mesh() -> ProcessMesh:
     """The 1-D mesh of all ranks that run this test."""
     return init_mesh()

@@ -17,6 +17,7 @@ from _pytest.runner import runtestprotocol
 
 from shardwise.comm.diagnosis import Status
 from shardwise.comm.world import world
+from shardwise.launch.pytest_hypothesis import same_examples
 from shardwise.launch.pytest_reports import GRACE_SECONDS, Packed, merge, pack, publish, raised, timeout_of
 
 ORDER_VARIABLE = "SHARDWISE_PYTEST_JOB"
@@ -57,7 +58,8 @@ class _RankSession:
         world().watch.stream = self.stderr
         faulthandler.dump_traceback_later(timeout, file=self.stderr, exit=exit)
         try:
-            return pack(item.config, runtestprotocol(item, log=False, nextitem=following))
+            with same_examples(item, f"{self.temporary} {item.nodeid}"):
+                return pack(item.config, runtestprotocol(item, log=False, nextitem=following))
         finally:
             faulthandler.cancel_dump_traceback_later()
 

@@ -85,6 +85,11 @@ class DistAttr:
             found[dim] = Partial(op)
         return Placements(found)
 
+    @property
+    def has_replicas(self) -> bool:
+        """Whether several ranks hold the same block."""
+        return self.mesh.count([*self.sharded_dims, *self.partial]) < self.mesh.size()
+
     def part_count(self, axis: int) -> int:
         return self.mesh.count(self.dims_mapping[axis])
 

@@ -9,6 +9,7 @@ import pytest
 
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard
+from shardwise.comm.world import world
 from tests.simulation import REDUCERS, scatter, slices_of
 from tests.support import all_layouts, assert_same, distribute, sample, world_meshes
 
@@ -49,6 +50,19 @@ def test_a_rank_receives_exactly_what_it_lacks():
         assert log.bytes_received == 8 * len(set(y.local.flat) - set(x.local.flat))
         assert np.array_equal(y.local, whole[y.local_slices])
         assert len(log.events) <= 1
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize(
+    "key", [np.s_[:, 0], np.s_[:, :1], np.s_[:1, 5], np.s_[::2, 1], np.s_[::-1, 0]], ids=str
+)
+def test_the_owner_of_a_block_stores_it_as_those_that_receive_it(mesh, key):
+    whole = sample((1000, 6), np.float32)
+    for x in (sw.shard_tensor(whole, mesh, [Shard(1)]), sw.shard_tensor(whole.T, mesh, [Shard(0)]).T):
+        part = x[key].reshard([Replicate()])
+        facts = part.local.strides, np.dot(part.local.T, part.local).tobytes()
+        assert len(set(world().comm.allgather(facts))) == 1
+        assert_same(part, whole[key])
 
 
 @pytest.mark.ranks(4)
