@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 
+import numba
 import numpy as np
 import pytest
 
 import shardwise as sw
 from shardwise import Shard
 from shardwise.kernels import registry
+from shardwise.kernels.cpu import jit
 from shardwise.kernels.cpu.jit import compiled
 from tests.support import assert_same, sample
 
@@ -64,6 +66,32 @@ def test_processes_fill_one_cache_with_different_versions(tmp_path):
     reader = start("f4", "i8")
     assert reader.communicate(timeout=120)[0].count("data loaded") == 2
     assert reader.returncode == 0
+
+
+def zero_the_machine_code(content):
+    start = content.index(b"\x7fELF") if b"\x7fELF" in content else len(content) // 2
+    return content[:start] + bytes(256) + content[start + 256 :]
+
+
+@pytest.mark.parametrize("files", ["*.nbi", "*.nbc"])
+@pytest.mark.parametrize("damage", [lambda _: b"", lambda content: content[:-20], zero_the_machine_code])
+def test_a_damaged_cache_file_is_compiled_again_and_replaced(files, damage, tmp_path, monkeypatch):
+    def increment(x):
+        x[0] += 1
+
+    def loads_from_disk():
+        x = np.zeros(1)
+        dispatcher = jit._compile.__wrapped__(increment, (numba.typeof(x),), True)
+        dispatcher(x)
+        assert x[0] == 1
+        return bool(dispatcher.stats.cache_hits)
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    assert not loads_from_disk()
+    (path,) = tmp_path.rglob(files)
+    path.write_bytes(damage(path.read_bytes()))
+    assert not loads_from_disk()
+    assert loads_from_disk()
 
 
 def test_a_loop_runs_where_no_cache_can_be_written(monkeypatch):

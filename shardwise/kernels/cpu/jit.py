@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 import numba
 import numpy as np
+from numba.core.caching import CompileResultCacheImpl, FunctionCache
 from numba.core.registry import CPUDispatcher, cpu_target
 from numba.extending import register_jitable
 
@@ -30,7 +33,7 @@ _INNER: dict[str, Any] = {**_OPTIONS, "no_cpython_wrapper": True}
 inlined = register_jitable(forceinline=True, **_INNER)
 called = register_jitable(**_INNER)
 
-_SHARED_FILES = "jit.py", "simd.py", "registers.py", "special.py", "tiles.py"
+_SHARED_FILES = "jit.py", "simd.py", "special.py", "tiles.py"
 
 
 class _Loop(CPUDispatcher):
@@ -79,11 +82,43 @@ def _compile(loop: FunctionType, signature: tuple[Any, ...], fuses: bool) -> Any
     digest = hashlib.blake2b(f"{signature} {_environment()}".encode(), digest_size=8).hexdigest()
     version.__qualname__ = f"{loop.__qualname__}_{digest}"
     options = _OPTIONS if fuses else {**_OPTIONS, "fastmath": False}
-    try:
-        return numba.njit(signature, cache=True, nogil=True, **options)(version)
-    except (RuntimeError, OSError):
-        # No cache folder can be written to.
-        return numba.njit(signature, nogil=True, **options)(version)
+    dispatcher: Any = numba.njit(nogil=True, **options)(version)
+    # Either is raised if no cache folder can be written to.
+    with suppress(RuntimeError, OSError):
+        dispatcher._cache = _Cache(version)
+    dispatcher.compile(signature)
+    return dispatcher
+
+
+class _CheckedEntry(CompileResultCacheImpl):
+    """Stored with a checksum of its machine code, which would crash the process if it were damaged."""
+
+    def reduce(self, result: Any) -> Any:
+        parts = super().reduce(result)
+        return parts, zlib.crc32(repr(parts[0]).encode())
+
+    def rebuild(self, context: Any, stored: Any) -> Any:
+        parts, checksum = stored
+        return super().rebuild(context, parts) if zlib.crc32(repr(parts[0]).encode()) == checksum else None
+
+
+class _Cache(FunctionCache):
+    """A file that cannot be read or written, as after a crash or on a full disk, only costs compiling."""
+
+    _impl_class = _CheckedEntry
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:
+            # Saving reads the index first.
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        with suppress(Exception):
+            super().save_overload(signature, result)
 
 
 @functools.cache
