@@ -24,7 +24,7 @@ def only_plain_kernels(monkeypatch):
 
 
 def fused(kernel, *blocks, **attrs):
-    module = importlib.import_module(kernel.__module__.replace("kernels.", "kernels.cpu."))
+    module = importlib.import_module(kernel.__module__.replace(".reference.", ".cpu."))
     result = getattr(module, kernel.__name__)(*blocks, **attrs)
     assert result is not NotImplemented
     return result
@@ -112,6 +112,23 @@ def test_norms(centered, parameters, dtype):
     assert_agree(norms.normalize_gradient, x, g, weight, mean, rstd, axis=2)
     x[0, :4, 0, 0], x[1, 0] = SPECIAL[:4], 0
     assert_agree(norms.normalize, x, weight, bias, **attrs, dtype=x.dtype)
+
+
+@pytest.mark.parametrize("run", [fused, lambda kernel, *blocks, **attrs: kernel(*blocks, **attrs)])
+@pytest.mark.parametrize("centered", [True, False])
+@pytest.mark.parametrize(("size", "eps"), [(1e19, 1e-5), (3e38, 1e-5), (1e-25, 0.0), (1e-37, 0.0)])
+def test_norms_of_rows_whose_squares_do_not_fit_float32(run, centered, size, eps):
+    # In the first row, x - mean is twice as large as any x.
+    x = (np.stack([np.r_[-1, np.ones(18)], np.tanh(sample(19)), np.linspace(0.5, 1, 19)]) * size).astype("f")
+    g, weight = sample(x.shape, "f", seed=1), sample(19, "f", seed=2)
+    blocks, attrs = (x, weight, weight if centered else None), {"axis": 1, "eps": eps, "centered": centered}
+    out, *statistics = run(norms.normalize, *blocks, **attrs, dtype=x.dtype)
+    exact, *exact_statistics = in_float64(norms.normalize, *blocks, **attrs, dtype=np.dtype(float))
+    np.testing.assert_allclose(out, exact, atol=1e-5)
+    found = run(norms.normalize_gradient, x, g, weight, *statistics, axis=1)
+    expected = in_float64(norms.normalize_gradient, x, g, weight, *exact_statistics, axis=1)
+    for actual, wide in zip(found, expected, strict=True):
+        np.testing.assert_allclose(actual, wide, atol=1e-5 * abs(wide).max())
 
 
 @pytest.mark.parametrize("dtype", ["f", sw.bfloat16])

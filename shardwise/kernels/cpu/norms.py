@@ -9,9 +9,17 @@ import numpy as np
 
 from shardwise.backend import buffers
 from shardwise.backend.devices import Array
-from shardwise.kernels.cpu.jit import compiled
+from shardwise.kernels.cpu.jit import compiled, inlined
 from shardwise.kernels.cpu.operands import are_single, flat, matrix
-from shardwise.kernels.cpu.simd import WIDTH, doubles, load, prefetch, store, sum_of
+from shardwise.kernels.cpu.simd import WIDTH, doubles, load, prefetch, singles, store, sum_of
+
+
+@inlined
+def _standardized(values: Any, mean: float, rstd: float) -> Any:
+    """In float32, unless the row's deviation is near an end of its range."""
+    if 1e-30 < rstd < 1e30:
+        return (values - mean) * rstd
+    return singles((doubles(values) - mean) * rstd)
 
 
 @compiled
@@ -25,16 +33,18 @@ def _normalize(
             total = doubles(0)
             for at in range(0, width, WIDTH):
                 total += load(row, at, 0)
-            means[index] = mean = sum_of(total) / width
+            means[index] = sum_of(total) / width
+            # As rounded, so that the fill past a row's end cancels exactly.
+            mean = means[index]
         squares = doubles(0)
         for at in range(0, width, WIDTH):
             prefetch(row, width + at)
             prefetch(result, at)
-            centered = load(row, at, mean) - mean
+            centered = doubles(load(row, at, mean)) - mean
             squares += centered * centered
         rstds[index] = rstd = 1 / math.sqrt(sum_of(squares) / width + eps)
         for at in range(0, width, WIDTH):
-            y = (load(row, at, 0) - mean) * rstd
+            y = _standardized(load(row, at, 0), mean, rstd)
             if weight is not None:
                 y *= load(weight, at, 0)
             if bias is not None:
@@ -52,7 +62,7 @@ def _normalize_gradient(
         mean = 0.0 if means is None else means[index]
         total = along = doubles(0)
         for at in range(0, width, WIDTH):
-            normal, g = (load(row, at, mean) - mean) * rstd, load(g_row, at, 0)
+            normal, g = _standardized(load(row, at, mean), mean, rstd), load(g_row, at, 0)
             prefetch(dx, at)
             store(dweight, at, load(dweight, at, 0) + g * normal)
             store(dbias, at, load(dbias, at, 0) + g)
@@ -63,7 +73,7 @@ def _normalize_gradient(
         shift = 0.0 if means is None else sum_of(total) / width
         tilt = sum_of(along) / width
         for at in range(0, width, WIDTH):
-            normal, g = (load(row, at, 0) - mean) * rstd, load(g_row, at, 0)
+            normal, g = _standardized(load(row, at, 0), mean, rstd), load(g_row, at, 0)
             if weight is not None:
                 g *= load(weight, at, 0)
             prefetch(row, width + at)
