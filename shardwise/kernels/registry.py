@@ -95,4 +95,6 @@ def accelerated_in_float32(plain: F) -> F:
 @functools.cache
 def _twin(plain: Callable[..., Any], device: str) -> Callable[..., Any] | None:
     name = f"{__package__}.{device}.{plain.__module__.rpartition('.')[2]}"
-    return importlib.util.find_spec(name) and getattr(importlib.import_module(name), plain.__name__, None)
+    if importlib.util.find_spec(name) is None:
+        return None
+    return getattr(importlib.import_module(name), plain.__name__, None)

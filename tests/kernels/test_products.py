@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import shardwise as sw
-from shardwise.kernels import blas
-from shardwise.kernels.reference import packed, products, vectors
+from shardwise.kernels.reference import products, vectors
 from tests.support import sample
 
 
@@ -39,7 +38,7 @@ def test_add_product_works_in_place(dtype):
 @pytest.mark.parametrize("shape", [(515, 521), (64, 4098), (4097, 65)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 3e-4), (sw.bfloat16, 1e-2), (np.int32, 0)])
 def test_a_vector_times_a_large_matrix(monkeypatch, shape, dtype, tolerance):
-    monkeypatch.setattr(vectors, "has_one_thread", lambda: True)
+    monkeypatch.setattr(vectors, "thread_count", lambda: 1)
     matrix, left, right = sample(shape, dtype), sample((1, 1, shape[0]), dtype), sample(shape[1:], dtype)
     if tolerance:
         matrix[-1, -1], matrix[1, 2] = np.inf, np.nan
@@ -49,19 +48,3 @@ def test_a_vector_times_a_large_matrix(monkeypatch, shape, dtype, tolerance):
             found, expected = products.matmul(x, y), x.astype(float) @ y.astype(float)
             assert (found.shape, found.dtype) == (expected.shape, dtype)
             np.testing.assert_allclose(found.astype(float), expected, rtol=tolerance, atol=tolerance)
-
-
-@pytest.mark.parametrize(
-    ("rows", "shape"), [(16, (515, 521)), (17, (64, 4098)), (128, (4097, 65)), (64, (516, 1024))]
-)
-def test_few_rows_are_added_to_a_large_matrix(monkeypatch, rows, shape):
-    monkeypatch.setattr(blas, "has_narrow_blas", lambda: True)
-    monkeypatch.setattr(blas, "has_wide_blas", lambda: False)
-    x, y = sample((rows, shape[0]), np.float32), sample((rows, shape[1]), np.float32, seed=1)
-    x[-1, -1], y[0, 2] = np.inf, np.nan
-    framed = sample((shape[0] + 2, shape[1]), np.float32, seed=2)
-    expected = framed.astype(float)
-    expected[1:-1] += x.T.astype(float) @ y.astype(float)
-    assert packed.is_packed(x.T, y, adds=True) and not packed.is_packed(x.T, y)
-    products.add_product(framed[1:-1], x, y)
-    np.testing.assert_allclose(framed, expected, rtol=1e-5, atol=5e-5)

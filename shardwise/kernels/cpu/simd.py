@@ -1,7 +1,7 @@
-"""Explicit vectors for compiled loops, so that speed and summation order never hang on an auto-vectorizer.
+"""SIMD vectors for compiled loops, so that speed and summation order never hang on an auto-vectorizer.
 
 A loop walks a dense 1-D array in steps of WIDTH: `store(out, at, load(row, at, 0) * 2 + 1)`. Operators and
-comparisons work lane by lane, and a number beside a vector takes the vector's precision. LLVM maps a
+comparisons work element by element, and a number beside a vector takes the vector's precision. LLVM maps a
 vector onto whatever registers the processor has.
 """
 
@@ -27,52 +27,52 @@ _INDEX = ir.IntType(32)
 _WORDS = ir.VectorType(_INDEX, WIDTH)
 
 
-class Lanes(types.Type):
+class Vector(types.Type):
     def __init__(self, element: Any) -> None:
         self.element = element
-        super().__init__(f"Lanes({element})")
+        super().__init__(f"Vector({element})")
 
 
-@register_model(Lanes)
+@register_model(Vector)
 class _Model(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Lanes) -> None:
+    def __init__(self, manager: Any, kind: Vector) -> None:
         super().__init__(manager, kind, ir.VectorType(manager[kind.element].get_value_type(), WIDTH))
 
 
-SINGLES, _DOUBLES, _FLAGS = Lanes(types.float32), Lanes(types.float64), Lanes(types.boolean)
+_SINGLES, _DOUBLES, _FLAGS = Vector(types.float32), Vector(types.float64), Vector(types.boolean)
 
 
-def repeated(builder: Any, value: Any) -> Any:
+def _repeated(builder: Any, value: Any) -> Any:
     first = builder.insert_element(ir.VectorType(value.type, WIDTH)(ir.Undefined), value, _INDEX(0))
     return builder.shuffle_vector(first, first, _WORDS(None))
 
 
-def _as(context: Any, builder: Any, value: Any, given: Any, wanted: Lanes) -> Any:
-    if not isinstance(given, Lanes):
-        return repeated(builder, context.cast(builder, value, given, wanted.element))
+def _as(context: Any, builder: Any, value: Any, given: Any, wanted: Vector) -> Any:
+    if not isinstance(given, Vector):
+        return _repeated(builder, context.cast(builder, value, given, wanted.element))
     if given == wanted:
         return value
     convert = builder.fpext if wanted == _DOUBLES else builder.fptrunc
     return convert(value, context.get_value_type(wanted))
 
 
-def _widest(*kinds: Any) -> Lanes:
-    return _DOUBLES if _DOUBLES in kinds else SINGLES
+def _widest(*kinds: Any) -> Vector:
+    return _DOUBLES if _DOUBLES in kinds else _SINGLES
 
 
 def _operands(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
     return [_as(context, builder, v, kind, _widest(*kinds)) for v, kind in zip(values, kinds, strict=True)]
 
 
-def _overload(function: Any, emit: Callable[..., Any], result: Lanes | None = None) -> None:
+def _overload(function: Any, emit: Callable[..., Any], result: Vector | None = None) -> None:
     @type_callable(function)
     def typer(_: Any) -> Any:
-        return lambda a, b: (result or _widest(a, b)) if Lanes in (type(a), type(b)) else None
+        return lambda a, b: (result or _widest(a, b)) if Vector in (type(a), type(b)) else None
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return emit(builder, *_operands(context, builder, signature.args, values))
 
-    for pair in ((Lanes, Lanes), (Lanes, types.Number), (types.Number, Lanes)):
+    for pair in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
         lower_builtin(function, *pair)(lower)
 
 
@@ -87,7 +87,7 @@ _overload(operator.lt, lambda builder, a, b: builder.fcmp_ordered("<", a, b), _F
 _overload(operator.gt, lambda builder, a, b: builder.fcmp_ordered(">", a, b), _FLAGS)
 
 
-def call_llvm(builder: Any, name: str, *values: Any) -> Any:
+def _call_llvm(builder: Any, name: str, *values: Any) -> Any:
     kind = values[0].type
     suffix = f"v{WIDTH}f{32 if kind.element == ir.FloatType() else 64}"
     shape = ir.FunctionType(kind, [kind] * len(values))
@@ -96,7 +96,7 @@ def call_llvm(builder: Any, name: str, *values: Any) -> Any:
     )
 
 
-def _lanewise(emit: Callable[..., Any], *kinds: Any) -> Any:
+def _elementwise(emit: Callable[..., Any], *kinds: Any) -> Any:
     def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
         return emit(builder, *_operands(context, builder, kinds, values))
 
@@ -105,15 +105,15 @@ def _lanewise(emit: Callable[..., Any], *kinds: Any) -> Any:
 
 @intrinsic
 def singles(_: Any, value: Any) -> Any:
-    """A number, or a vector, as float32 lanes."""
-    return SINGLES(value), lambda context, builder, _, values: _as(
-        context, builder, values[0], value, SINGLES
+    """A number, or a vector, as a float32 vector."""
+    return _SINGLES(value), lambda context, builder, _, values: _as(
+        context, builder, values[0], value, _SINGLES
     )
 
 
 @intrinsic
 def doubles(_: Any, value: Any) -> Any:
-    """A number, or a vector, as float64 lanes. Long sums start from `doubles(0)`."""
+    """A number, or a vector, as a float64 vector. Long sums start from `doubles(0)`."""
     return _DOUBLES(value), lambda context, builder, _, values: _as(
         context, builder, values[0], value, _DOUBLES
     )
@@ -122,24 +122,24 @@ def doubles(_: Any, value: Any) -> Any:
 @intrinsic
 def positions(_: Any) -> Any:
     """0, 1, 2 and so on."""
-    return SINGLES(), lambda *_: ir.VectorType(ir.FloatType(), WIDTH)([float(i) for i in range(WIDTH)])
+    return _SINGLES(), lambda *_: ir.VectorType(ir.FloatType(), WIDTH)([float(i) for i in range(WIDTH)])
 
 
 @intrinsic
 def larger(_: Any, a: Any, b: Any) -> Any:
     """b where it is larger, else a; so a NaN in b is passed over."""
-    return _lanewise(_larger, a, b)
+    return _elementwise(_larger, a, b)
 
 
 @intrinsic
 def magnitude(_: Any, x: Any) -> Any:
-    return _lanewise(lambda builder, value: call_llvm(builder, "fabs", value), x)
+    return _elementwise(lambda builder, value: _call_llvm(builder, "fabs", value), x)
 
 
 @intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     """a * b + c, rounded once."""
-    return _lanewise(lambda builder, *values: call_llvm(builder, "fma", *values), a, b, c)
+    return _elementwise(lambda builder, *values: _call_llvm(builder, "fma", *values), a, b, c)
 
 
 @intrinsic
@@ -147,7 +147,7 @@ def low_bits_as_exponent(_: Any, x: Any) -> Any:
     def emit(builder: Any, value: Any) -> Any:
         return builder.bitcast(builder.shl(builder.bitcast(value, _WORDS), _WORDS(23)), value.type)
 
-    return _lanewise(emit, x)
+    return _elementwise(emit, x)
 
 
 @intrinsic
@@ -158,11 +158,11 @@ def where(_: Any, flags: Any, a: Any, b: Any) -> Any:
     return _widest(a, b)(flags, a, b), lower
 
 
-def _shifter(lanes: int) -> Any:
+def _shifter(count: int) -> Any:
     @intrinsic
     def shifted(_: Any, a: Any, b: Any) -> Any:
-        picks = _WORDS(list(range(lanes, lanes + WIDTH)))
-        return _lanewise(lambda builder, first, second: builder.shuffle_vector(first, second, picks), a, b)
+        picks = _WORDS(list(range(count, count + WIDTH)))
+        return _elementwise(lambda builder, first, second: builder.shuffle_vector(first, second, picks), a, b)
 
     return shifted
 
@@ -174,7 +174,7 @@ predecessors = _shifter(WIDTH - 1)
 """Of b's elements, likewise."""
 
 
-def _folded(combine: Callable[..., Any], x: Lanes) -> Any:
+def _folded(combine: Callable[..., Any], x: Vector) -> Any:
     def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
         (value,) = values
         while (half := value.type.count // 2) > 0:
@@ -231,14 +231,14 @@ def _is_dense_row(array: Any) -> bool:
     return isinstance(array, types.Array) and (array.ndim, array.layout) == (1, "C")
 
 
-def _lanes_of(array: Any) -> Lanes:
-    return _DOUBLES if array.dtype == types.float64 else SINGLES
+def _vector_of(array: Any) -> Vector:
+    return _DOUBLES if array.dtype == types.float64 else _SINGLES
 
 
 @intrinsic
 def zeros_like(_: Any, array: Any) -> Any:
     """In the precision that `array` loads as."""
-    return _lanes_of(array)(array), lambda context, *_: context.get_value_type(_lanes_of(array))(None)
+    return _vector_of(array)(array), lambda context, *_: context.get_value_type(_vector_of(array))(None)
 
 
 @intrinsic
@@ -254,7 +254,7 @@ def load(_: Any, array: Any, at: Any, fill: Any) -> Any:
             with ragged:
                 builder.store(window.vector(None), window.spare)
                 cgutils.raw_memcpy(builder, window.spare, window.first, window.left, window.itemsize)
-                left = repeated(builder, builder.trunc(window.left, _INDEX))
+                left = _repeated(builder, builder.trunc(window.left, _INDEX))
                 inside = builder.icmp_signed("<", _WORDS(list(range(WIDTH))), left)
                 found = _decoded(builder, builder.load(window.spare), array.dtype)
                 builder.store(
@@ -262,7 +262,7 @@ def load(_: Any, array: Any, at: Any, fill: Any) -> Any:
                 )
         return builder.load(result)
 
-    return (_lanes_of(array)(array, at, fill), lower) if _is_dense_row(array) else None
+    return (_vector_of(array)(array, at, fill), lower) if _is_dense_row(array) else None
 
 
 @intrinsic
@@ -271,7 +271,7 @@ def store(_: Any, array: Any, at: Any, value: Any) -> Any:
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         window = _Window(context, builder, signature, values)
-        stored = _as(context, builder, values[2], value, _lanes_of(array))
+        stored = _as(context, builder, values[2], value, _vector_of(array))
         if array.dtype == types.uint16:
             stored = _as_bfloat16(builder, stored)
         with builder.if_else(window.is_full, likely=True) as (full, ragged):
@@ -285,13 +285,13 @@ def store(_: Any, array: Any, at: Any, value: Any) -> Any:
     return (types.none(array, at, value), lower) if _is_dense_row(array) else None
 
 
-def pointer_at(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+def _pointer_at(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     kind = signature.args[0]
     indices = [context.cast(builder, values[n], signature.args[n], types.intp) for n in (1, 2)[-kind.ndim :]]
     first = cgutils.get_item_pointer(
         context, builder, kind, context.make_array(kind)(context, builder, values[0]), indices
     )
-    return builder.bitcast(first, context.get_value_type(_lanes_of(kind)).as_pointer())
+    return builder.bitcast(first, context.get_value_type(_vector_of(kind)).as_pointer())
 
 
 @intrinsic
@@ -302,18 +302,18 @@ def load_full(_: Any, matrix: Any, row: Any, at: Any) -> Any:
     """
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(pointer_at(context, builder, signature, values), align=1)
+        return builder.load(_pointer_at(context, builder, signature, values), align=1)
 
-    return _lanes_of(matrix)(matrix, row, at), lower
+    return _vector_of(matrix)(matrix, row, at), lower
 
 
 @intrinsic
 def store_full(_: Any, matrix: Any, row: Any, at: Any, value: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        builder.store(values[3], pointer_at(context, builder, signature, values), align=1)
+        builder.store(values[3], _pointer_at(context, builder, signature, values), align=1)
         return context.get_dummy_value()
 
-    return types.none(matrix, row, at, _lanes_of(matrix)), lower
+    return types.none(matrix, row, at, _vector_of(matrix)), lower
 
 
 def _prefetcher(ahead_bytes: int, locality: int = 3) -> Any:
@@ -338,9 +338,6 @@ def _prefetcher(ahead_bytes: int, locality: int = 3) -> Any:
 
 prefetch = _prefetcher(0)
 """Start bringing the WIDTH elements from `at` on into the cache. Past the array's end, that is harmless."""
-
-prefetch_far = _prefetcher(0, locality=2)
-"""The same, but only into the second-level cache."""
 
 
 @intrinsic

@@ -1,4 +1,4 @@
-"""Elementary functions on float32 lanes. The polynomials are minimax fits of the relative error."""
+"""Elementary functions on float32 vectors. The polynomials are minimax fits of the relative error."""
 
 from __future__ import annotations
 

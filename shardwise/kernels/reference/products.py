@@ -1,4 +1,4 @@
-"""Matrix products, each as one call of BLAS or of a fused loop where it can be."""
+"""Matrix products, each as one call of BLAS where it can be."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import numpy as np
 from shardwise.backend import buffers
 from shardwise.backend.devices import Array, array_module
 from shardwise.backend.dtypes import HALF_FLOATS, working_dtype
+from shardwise.kernels.blas import gemm
 from shardwise.kernels.reference.casts import convert, dense
-from shardwise.kernels.reference.packed import is_packed, packed_product
 from shardwise.kernels.reference.vectors import is_streamed, vector_product
 from shardwise.kernels.registry import accelerated
 
@@ -57,7 +57,7 @@ def product(x: Array, y: Array, *, dtype: np.dtype) -> Array:
     if are_matrices and x.dtype == dtype == y.dtype and x.itemsize > 2:
         return _multiply(x, y)
     working = working_dtype(dtype)
-    x, y = for_blas(x, working), for_blas(y, working)
+    x, y = _for_blas(x, working), _for_blas(y, working)
     if x.ndim == 1 or y.ndim == 1:
         return array_module(x).asarray(x @ y).astype(dtype, copy=False)
     if x.ndim == 2 == y.ndim:
@@ -71,13 +71,13 @@ def product(x: Array, y: Array, *, dtype: np.dtype) -> Array:
 
 def _multiply(x: Array, y: Array) -> Array:
     out = buffers.empty_like(x, (len(x), y.shape[1]))
-    return packed_product(out, x, y, adds=False) if is_packed(x, y) else np.matmul(x, y, out=out)
+    return gemm(out, x, y) if type(x) is np.ndarray else np.matmul(x, y, out=out)
 
 
-def for_blas(x: Array, dtype: np.dtype) -> Array:
+def _for_blas(x: Array, dtype: np.dtype) -> Array:
     """BLAS takes matrices that are dense along one axis; NumPy would loop slowly over others."""
     if x.ndim > 1 and x.strides[-2] == x.itemsize != x.strides[-1]:
-        return for_blas(x.swapaxes(-1, -2), dtype).swapaxes(-1, -2)
+        return _for_blas(x.swapaxes(-1, -2), dtype).swapaxes(-1, -2)
     if x.dtype == dtype and x.strides[-1] == x.itemsize and (x.ndim == 1 or x.strides[-2] > 0):
         return x
     return convert(x, dtype)
@@ -87,15 +87,8 @@ def for_blas(x: Array, dtype: np.dtype) -> Array:
 def add_product(total: Array, x: Array, y: Array) -> Array:
     """total += x.T @ y, for matrices; `total` is C-contiguous."""
     if isinstance(total, np.ndarray) and total.dtype.char in "fdFD" and total.size >= _SMALL and len(x):
-        x, y = dense(x, total.dtype), dense(y, total.dtype)
-        if is_packed(x.T, y, adds=True):
-            return packed_product(total, x.T, y, adds=True)
-        from scipy.linalg.blas import get_blas_funcs
-
-        # BLAS sees C order as the transpose, so it is asked for total.T += y.T @ x.
-        get_blas_funcs("gemm", (total,))(1, y.T, x.T, beta=1, c=total.T, trans_b=True, overwrite_c=True)
-    else:
-        total[...] = total + product(x.T, y, dtype=working_dtype(total.dtype))
+        return gemm(total, dense(x, total.dtype).T, dense(y, total.dtype), adds=True)
+    total[...] = total + product(x.T, y, dtype=working_dtype(total.dtype))
     return total
 
 

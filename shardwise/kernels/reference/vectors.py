@@ -4,7 +4,7 @@ import numpy as np
 
 from shardwise.backend.devices import Array
 from shardwise.backend.dtypes import bfloat16
-from shardwise.kernels.blas import has_one_thread
+from shardwise.kernels.blas import thread_count
 from shardwise.kernels.registry import accelerated
 
 # From this many elements, a matrix is unlikely to be in a near cache.
@@ -20,7 +20,7 @@ def is_streamed(vector: Array, matrix: Array) -> bool:
         and type(matrix) is np.ndarray
         and vector.dtype == matrix.dtype
         and matrix.dtype in _SINGLES
-        and has_one_thread()
+        and thread_count() == 1
     )
 
 
