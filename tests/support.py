@@ -3,9 +3,15 @@
 import itertools
 
 import numpy as np
+import pytest
 
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard
+
+
+def slow(*values):
+    """A case of `parametrize` that `make test` leaves out."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def world_meshes():

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.launch.jobs import FAULTY_JOB, finish, is_running, run, start, with_mpiexec, with_shardwise
+from tests.support import slow
 
 either_launcher = pytest.mark.parametrize("launcher", [with_mpiexec, with_shardwise])
 
@@ -29,8 +30,8 @@ def line_of(text):
     ("case", "launcher", "cause"),
     [
         ("raises", with_mpiexec, "ValueError: bad batch"),
-        ("raises_while_others_compute", with_shardwise, "ValueError: bad batch"),
-        ("raises_before_mpi_starts", with_mpiexec, "FileNotFoundError: data.npy"),
+        slow("raises_while_others_compute", with_shardwise, "ValueError: bad batch"),
+        slow("raises_before_mpi_starts", with_mpiexec, "FileNotFoundError: data.npy"),
     ],
 )
 def test_one_rank_raises(case, launcher, cause):
@@ -40,6 +41,7 @@ def test_one_rank_raises(case, launcher, cause):
     assert cause in output
 
 
+@pytest.mark.slow
 @either_launcher
 def test_one_rank_exits(launcher):
     status, output = run(launcher(2, FAULTY_JOB, "exits"))
@@ -47,6 +49,7 @@ def test_one_rank_exits(launcher):
     assert "rank 1 called sys.exit(3) at faulty_job.py" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "launcher"),
     [
@@ -61,10 +64,12 @@ def test_one_rank_leaves_early(case, launcher):
     assert re.search(r"rank 0 +faulty_job.py:\d+ +rank 1 +all_gather", output)
 
 
+@pytest.mark.slow
 def test_slow_ranks_and_a_caught_exit_are_no_fault():
     assert run(with_mpiexec(2, FAULTY_JOB, "finishes_last")) == (0, "report written\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "message"),
     [
@@ -86,6 +91,7 @@ def test_one_rank_reduces_while_others_gather():
     assert re.search(rf"rank 1 +{line_of('# reduces')} .* all_reduce of float64\[6\]", output)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cases",
     [
@@ -104,6 +110,7 @@ def test_every_kind_of_disagreement_is_caught_on_both_sides(cases, tmp_path):
             assert [expected in row for expected, row in zip(asked, rows, strict=True)] == [True, True]
 
 
+@pytest.mark.slow
 def test_ranks_stuck_on_different_groups():
     output = failure("waits_in_a_ring", ranks=3)
     assert "deadlock" in output
@@ -111,6 +118,7 @@ def test_ranks_stuck_on_different_groups():
         assert re.search(rf"rank {rank} +faulty_job.py:\d+ +rank {(rank + 1) % 3} +all_gather", output)
 
 
+@pytest.mark.slow
 def test_waiting_for_a_busy_rank_warns_and_then_times_out():
     output = failure("is_busy")
     assert re.search(r"rank 0 has waited 0.4 s for rank 1 at faulty_job.py:\d+, in all_gather", output)
@@ -124,6 +132,7 @@ def test_a_killed_rank_is_named():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
     ("launcher", "victim", "number"),
@@ -158,6 +167,7 @@ def test_the_wrong_mpiexec_is_named():
     assert "4 separate jobs of one rank" in output
 
 
+@pytest.mark.slow
 def test_an_application_keeps_its_messages_and_its_own_error_handling():
     status, output = run(with_mpiexec(3, FAULTY_JOB, "embedded"))
     assert status == 0, output

@@ -12,7 +12,7 @@ from shardwise import DistAttr, ProcessMesh, TensorSpec
 from shardwise.comm.plan import Transfer, plan_transfer, reshard_cost, transfer_cost
 from shardwise.layout import parts
 from tests.simulation import IDENTITIES, REDUCERS, assemble, grid_mesh, scatter
-from tests.support import all_layouts
+from tests.support import all_layouts, slow
 
 REDUCTIONS = ("all_reduce", "reduce_scatter")
 
@@ -92,7 +92,7 @@ def pairs(source_mesh, target_mesh, ndim, partial=("sum", "sum"), at_most=None):
 
 @pytest.mark.parametrize(
     ("mesh_shape", "shape"),
-    [((1,), (3, 2)), ((4,), (5, 3, 2)), ((2, 3), (7, 4)), ((3, 2), (2, 1, 5)), ((2, 2, 2), (5, 9))],
+    [((1,), (3, 2)), ((4,), (5, 3, 2)), ((2, 3), (7, 4)), ((3, 2), (2, 1, 5)), slow((2, 2, 2), (5, 9))],
 )
 def test_a_rank_receives_exactly_what_it_lacks(mesh_shape, shape):
     mesh = grid_mesh(mesh_shape)
@@ -100,7 +100,9 @@ def test_a_rank_receives_exactly_what_it_lacks(mesh_shape, shape):
         check(shape, source, target)
 
 
-@pytest.mark.parametrize("mesh_shape", [(3,), (2, 3), (2, 2, 2), (1, 3), (2, 1, 2)], ids=str)
+@pytest.mark.parametrize(
+    "mesh_shape", [(3,), (2, 3), slow((2, 2, 2)), slow((1, 3)), slow((2, 1, 2))], ids=str
+)
 @pytest.mark.parametrize("shape", [(), (7,), (5, 4), (0, 3)], ids=str)
 def test_partial_sums(mesh_shape, shape):
     mesh = grid_mesh(mesh_shape)
@@ -108,6 +110,7 @@ def test_partial_sums(mesh_shape, shape):
         check(shape, source, target)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ops", list(itertools.product(REDUCERS, repeat=2)), ids="-".join)
 def test_every_partial_op_to_every_other(ops):
     mesh = grid_mesh((2, 2))

@@ -38,6 +38,7 @@ def run(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_a_resumed_run_has_the_same_curve_and_generates_what_it_learned(run):
     whole = run(*TRAIN, "--steps", "30")
     halves = run(*TRAIN, "--steps", "7", "--checkpoint", "run")

@@ -20,7 +20,7 @@ from shardwise.examples.language import (
 )
 from shardwise.examples.llama import Llama
 from tests.examples import reference_decoder as reference
-from tests.support import assert_same
+from tests.support import assert_same, slow
 
 FAMILIES = {"gpt2": GPT2, "llama": Llama}
 TOKENS = np.random.default_rng(1).integers(0, 23, (6, 6))
@@ -38,6 +38,7 @@ PLANS = {
     "pipeline tensor": ((2, 1, 2), {}),
     "pipeline sharded": ((2, 2, 1), SHARDED),
 }
+QUICK_PLANS = "sharded sequence", "pipeline tensor"
 CURVES = {}
 """Each family's losses on one rank."""
 
@@ -75,7 +76,7 @@ def greedy_tokens(kind):
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
-@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize("plan", [plan if plan in QUICK_PLANS else slow(plan) for plan in PLANS])
 @pytest.mark.ranks(4)
 def test_parallelism_changes_no_logit_token_or_loss(kind, plan, load):
     shape, options = PLANS[plan]
@@ -110,6 +111,7 @@ def test_gradient_is_the_slope_of_the_reference_loss(kind, load):
     assert slope == pytest.approx((ends[0] - ends[1]) / 2e-6, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("later", [(1, 1, 3), (3, 1, 1)])
 def test_a_run_saved_on_four_ranks_continues_on_three(later, load, tmp_path):

@@ -54,6 +54,7 @@ def test_the_loss_curve_is_that_of_plain_numpy_on_any_number_of_ranks(train):
     assert "all_gather" not in output
 
 
+@pytest.mark.slow
 def test_it_learns_which_words_are_alike(train, tmp_path):
     rng = np.random.default_rng(0)
     kinds = [("cat", "dog"), ("eats", "likes"), ("fresh", "cold"), ("fish", "meat"), ("every", "each")]
@@ -81,6 +82,7 @@ def test_texts_that_leave_ranks_without_rows(train, tmp_path, text):
     assert (tmp_path / f"saved{sw.rank()}").exists() == (sw.rank() == 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "saved",
     [TEXT.encode("utf-8-sig"), TEXT.replace("\n", "\r\n").encode(), TEXT.replace("é", "e\u0301").encode()],
@@ -132,6 +134,7 @@ def test_saving_is_checked_before_training_and_never_replaces_the_text(train, tm
     assert text.read_text() == "some words"
 
 
+@pytest.mark.slow
 def test_a_rate_that_diverges_is_reported_and_saves_nothing(train, tmp_path):
     with pytest.raises(SystemExit, match="lower --lr"), np.errstate(all="ignore"):
         train("--steps", 20, "--batch", 32, "--lr", 1e12, "--save", tmp_path / "saved")

@@ -91,6 +91,7 @@ sw.embedding(np.array([11]), sw.ones((11, 8), sw.init_mesh(), device="cuda"))
 """
 
 
+@pytest.mark.slow
 def test_a_wrong_id_fails_a_program_that_reads_nothing(cupy, mesh, request):
     sw.embedding(np.array([0]), sw.ones((11, 8), mesh, device="cuda"))
     command = [sys.executable, "-c", NEVER_READS]

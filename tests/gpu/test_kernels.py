@@ -304,6 +304,7 @@ INSTANCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_nvcc_compiles_every_kernel(tmp_path):
     files = sorted(launch.SOURCES.glob("*.cu"))

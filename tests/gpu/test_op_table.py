@@ -13,6 +13,7 @@ NOT_IN_CUPY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(*((1, 2, 4) if REAL else (2,)))
 @pytest.mark.parametrize("name", all_rows())
 def test_row(name, cupy):

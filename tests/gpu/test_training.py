@@ -41,6 +41,7 @@ def test_language_models_train_and_generate_as_on_the_host(cupy, family, shape, 
     assert list(generate(device[0], [3, 1], 3)) == list(generate(host[0], [3, 1], 3))
 
 
+@pytest.mark.slow
 def test_bfloat16_follows_the_host(cupy):
     if devices.cupy_major_version() < 14:
         pytest.skip("bfloat16 needs CuPy 14")

@@ -129,6 +129,7 @@ def test_a_setting_that_cannot_hold_raises_on_every_rank(pretend, mesh, monkeypa
         from_terms([1.0, 2.0], mesh).item()
 
 
+@pytest.mark.slow
 def test_ranks_that_disagree_are_told_so_before_nccl_sees_it():
     job = Path(__file__).with_name("disagreeing_job.py")
     command = [sys.executable, "-m", "shardwise", "run", "-n", "2", "-m", f"tests.gpu.{job.stem}"]

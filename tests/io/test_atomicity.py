@@ -65,6 +65,7 @@ def files_in(folder):
     return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("before", [None, 1])
 def test_a_kill_at_every_step(tmp_path, name, before):

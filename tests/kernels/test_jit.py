@@ -51,6 +51,7 @@ def test_small_or_float64_work_never_loads_the_compiler():
     subprocess.run([sys.executable, "-c", SMALL_SCRIPT], check=True, timeout=120)
 
 
+@pytest.mark.slow
 def test_processes_fill_one_cache_with_different_versions(tmp_path):
     (tmp_path / "racer.py").write_text(RACER)
     environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path / "cache"), "NUMBA_DEBUG_CACHE": "1"}
@@ -123,6 +124,7 @@ def test_each_kind_of_argument_gets_its_own_version():
                 assert out[0] == (array.view(np.uint16) if dtype == sw.bfloat16 else array)[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_a_block_gives_the_same_with_fused_and_plain_kernels(monkeypatch):
     mesh = sw.init_mesh()

@@ -35,6 +35,7 @@ def test_ranks_get_their_arguments_their_threads_and_a_file_each(tmp_path):
     assert not (tmp_path / "made").exists()
 
 
+@pytest.mark.slow
 def test_a_module_on_listed_hosts_with_tagged_output():
     words = ["run", "--hosts", "localhost:2", "--threads", "3", "--tag-output", "-m", "echo", "-x"]
     status, output = run([*SHARDWISE, *words], PYTHONUNBUFFERED="")
@@ -137,6 +138,7 @@ def test_doctor():
         assert re.search(fact, output)
 
 
+@pytest.mark.slow
 def test_doctor_says_how_to_get_mpi():
     status, output = run([*SHARDWISE, "doctor"], MPI4PY_LIBMPI="/nowhere/libmpi.so")
     assert status != 0

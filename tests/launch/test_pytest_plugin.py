@@ -73,6 +73,7 @@ def outcomes(path):
     return {case.get("name"): next(iter(case), None) for case in ElementTree.parse(path).iter("testcase")}
 
 
+@pytest.mark.slow
 def test_each_test_is_reported_and_the_rest_run_after_a_fault():
     status, output = run([*PYTEST, "--junitxml=report.xml", "-W", "error"])
     assert status == 1
@@ -89,6 +90,7 @@ def test_each_test_is_reported_and_the_rest_run_after_a_fault():
     )
 
 
+@pytest.mark.slow
 def test_selection_stopping_and_coverage(tmp_path):
     pytest.importorskip("pytest_cov")
     chosen = [
@@ -102,6 +104,7 @@ def test_selection_stopping_and_coverage(tmp_path):
     assert any("covered_by_rank_1" in SUITE.splitlines()[number - 1] for number in executed)
 
 
+@pytest.mark.slow
 def test_busy_ranks_end_when_pytest_is_killed(tmp_path):
     (tmp_path / "test_user.py").write_text(
         "import os, time, pytest\n"
@@ -124,6 +127,7 @@ def test_under_mpiexec_one_rank_reports():
     assert len(outcomes("r.xml")) == 3
 
 
+@pytest.mark.slow
 def test_under_mpiexec_a_failure_on_one_rank_does_not_hang():
     status, output = run(with_mpiexec(2, "-m", "pytest", "-k", "one_rank"))
     assert status != 0
@@ -131,6 +135,7 @@ def test_under_mpiexec_a_failure_on_one_rank_does_not_hang():
     assert "KeyError: 'only here'" in output
 
 
+@pytest.mark.slow
 def test_it_is_inert_without_the_marker(tmp_path):
     (tmp_path / "test_user.py").write_text(
         "import sys, pytest\n"

@@ -18,8 +18,10 @@ of layouts for the others. Lengths such as 5 and 3 make shards uneven and, on fo
 NumPy's value, shape and dtype; replicas equal bit for bit; arguments unchanged; and the gradient of every
 float64 argument against central differences of the reference.
 
-    pytest tests/op_table -k reductions     one family
-    OP_TABLE=full pytest tests/op_table     every combination of layouts, or a sample of 400 (slow)
+    pytest tests/op_table -k reductions                 one family, on two cases a mesh
+    pytest tests/op_table -m slow                       every layout
+    pytest tests/op_table -m slow --zero-thresholds     the same on the paths that large blocks take
+    OP_TABLE=full pytest tests/op_table -m slow         every combination of layouts, or a sample of 400
 """
 
 import functools

@@ -43,6 +43,13 @@ def note_ops(monkeypatch):
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("name", all_rows())
 def test_row(name):
+    check_row(all_rows()[name], limit=2)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("name", all_rows())
+def test_row_in_every_layout(name):
     finished.add(name)
     check_row(all_rows()[name])
 
@@ -54,6 +61,7 @@ def test_row_on_other_worlds(name):
     check_row(all_rows()[name], [mesh], limit=2)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4)
 def test_every_op_has_a_row():
     for name, row in all_rows().items():

@@ -70,6 +70,7 @@ def test_layouts_that_do_not_conflict_carry_through_as_in_paddle(name):
         assert info.outputs == layouts_of(case, case["expect"]["outputs"]), case
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_conflicts_get_a_sound_answer(name):
     for case, inputs, outputs, info in answered(name, ["tie", "unsound"]):
@@ -80,6 +81,7 @@ def test_conflicts_get_a_sound_answer(name):
             pytest.fail(f"{info} is not sound for {case}: {error}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_no_tie_moves_more_bytes_than_in_paddle(name):
     for case, inputs, outputs, info in answered(name, ["tie"]):
