@@ -8,7 +8,7 @@ import pytest
 
 import shardwise as sw
 from shardwise.kernels import registry
-from shardwise.kernels.reference import activations, attention, casts, loss, norms, rows, sums
+from shardwise.kernels.reference import activations, attention, casts, loss, norms, optimizer, rows, sums
 from tests.support import sample
 
 SPECIAL = np.array(
@@ -129,6 +129,14 @@ def test_norms_of_rows_whose_squares_do_not_fit_float32(run, centered, size, eps
     expected = in_float64(norms.normalize_gradient, x, g, weight, *exact_statistics, axis=1)
     for actual, wide in zip(found, expected, strict=True):
         np.testing.assert_allclose(actual, wide, atol=1e-5 * abs(wide).max())
+
+
+@pytest.mark.parametrize("dtype", ["f", sw.bfloat16])
+@pytest.mark.parametrize("size", [1e-25, 1, 1e30])
+def test_the_sum_of_squares_neither_overflows_nor_vanishes(dtype, size):
+    x = (sample(37) * size).astype(dtype)
+    found = fused(optimizer.sum_of_squares, x), optimizer.sum_of_squares(x)
+    np.testing.assert_allclose(found, (x.astype(float) ** 2).sum(), rtol=1e-14)
 
 
 @pytest.mark.parametrize("dtype", ["f", sw.bfloat16])

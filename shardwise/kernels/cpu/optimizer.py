@@ -93,12 +93,12 @@ def update(
 def _sum_of_squares(x: Any) -> float:
     total = doubles(0)
     for at in range(0, len(x), WIDTH):
-        values = load(x, at, 0)
+        values = doubles(load(x, at, 0))
         total += values * values
     return sum_of(total)
 
 
 def sum_of_squares(x: np.ndarray) -> Any:
-    if x.dtype.char not in "fd":
+    if x.dtype.char not in "fd" and x.dtype != bfloat16:
         return NotImplemented
     return np.asarray(_sum_of_squares(flat(x)))

@@ -11,7 +11,6 @@ import numpy as np
 
 from shardwise.backend import buffers
 from shardwise.backend.devices import Array, array_module
-from shardwise.backend.dtypes import working_dtype
 from shardwise.kernels.reference.rows import held_rows
 from shardwise.kernels.registry import accelerated
 
@@ -38,9 +37,9 @@ def adamw(param: Array, grad: Array, numbers: Array, mean: Array, square: Array)
 
 @accelerated
 def sum_of_squares(x: Array) -> Array:
-    """As a 0-D float64 array."""
+    """As a 0-D float64 array, in which no square of a float32 overflows."""
     xp = array_module(x)
-    return xp.asarray(xp.square(x, dtype=working_dtype(x.dtype)).sum(dtype=np.float64))
+    return xp.asarray(xp.square(x, dtype=np.float64).sum())
 
 
 @accelerated
