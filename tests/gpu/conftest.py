@@ -7,6 +7,7 @@ import pytest
 
 import shardwise as sw
 from shardwise.backend import devices
+from shardwise.backend.dtypes import as_dtype
 from shardwise.comm.gpu import choice, nccl
 from shardwise.comm.world import world
 from shardwise.kernels.cuda import rows
@@ -58,6 +59,10 @@ def transport(request, monkeypatch):
     name = request.param
     if REAL:
         monkeypatch.setattr(choice, "_transports", _real_transports[name])
+        if name == "nccl" and devices.module_for("cuda").cuda.runtime.getDeviceCount() < sw.world_size():
+            # Ranks that NCCL takes for separate hosts may share a GPU, and talk over the loopback device.
+            monkeypatch.setenv("NCCL_HOSTID", f"rank-{sw.rank()}")
+            monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     else:
         request.getfixturevalue("pretend")(count=sw.world_size(), mpi_reads_device=name == "mpi")
     monkeypatch.setenv(choice.VARIABLE, name)
@@ -72,4 +77,4 @@ def transport(request, monkeypatch):
 def dtype(request, cupy):
     if request.param == "bfloat16" and devices.cupy_major_version() < 14:
         pytest.skip("bfloat16 needs CuPy 14")
-    return sw.comm.dtypes.as_dtype(request.param)
+    return as_dtype(request.param)

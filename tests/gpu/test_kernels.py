@@ -93,7 +93,7 @@ def test_repeated_indices_act_in_numpys_order(compare, kind, adds):
     target, values = sample((3, 4, 2), kind), sample((20, 2), kind, seed=1)
     if target.dtype.kind == "i":
         values -= 100
-    compare("kernels.scatter", target, places, values, changes=(0,), adds=adds)
+    compare("gather.scatter", target, places, values, changes=(0,), adds=adds)
 
 
 @pytest.mark.parametrize("version", ["13.6.0", "14.0.0"])

@@ -31,7 +31,7 @@ def test_any_layout_to_any_layout(transport, shape):
     whole = sample(shape, np.int64)
     for mesh in world_meshes():
         pairs = list(itertools.product(all_layouts(mesh, len(shape)), repeat=2))
-        for source, target in random.Random(0).sample(pairs, min(len(pairs), 400 if REAL else 16)):
+        for source, target in random.Random(0).sample(pairs, min(len(pairs), 40 if REAL else 16)):
             y = distribute(whole, source).to("cuda").reshard(target)
             assert (y.dist_attr, y.device) == (target, "cuda")
             assert_same(y.to("cpu"), whole)

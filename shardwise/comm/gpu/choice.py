@@ -79,7 +79,8 @@ def _own_facts() -> Facts:
     setting = os.environ.get(VARIABLE) or "auto"
     if setting not in SETTINGS:
         raise ArgumentError(f"{VARIABLE} is one of {', '.join(SETTINGS)}, not {setting!r}")
-    place = f"{world().mpi.Get_processor_name()} {module_for('cuda').cuda.Device().pci_bus_id}"
+    host = os.environ.get("NCCL_HOSTID") or world().mpi.Get_processor_name()
+    place = f"{host} {module_for('cuda').cuda.Device().pci_bus_id}"
     return Facts(
         setting=SETTINGS.index(setting),
         gpu=int.from_bytes(hashlib.blake2b(place.encode(), digest_size=7).digest()),
