@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from shardwise import __version__
-from shardwise.comm.environment import THREAD_VARIABLES, usable_cores
+from shardwise.comm.environment import THREAD_VARIABLES, is_scheduled, usable_cores
 from shardwise.comm.settings import read_environment
 from shardwise.errors import ArgumentError, CommError, ShardwiseError
 from shardwise.launch import slurm
@@ -72,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     output = run.add_mutually_exclusive_group().add_argument
     output("--tag-output", action="store_true", help="start each line of output with its rank")
     output("--output-dir", type=Path, metavar="DIR", help="write each rank's output to DIR/rankN.log")
+    output("--rank0-stdout", action="store_true", help="show only rank 0's standard output, and all errors")
     add("--strict", action="store_true", help="also check replicated data and call sites")
     add("--timeout", metavar="SECONDS", help="end the job when a rank has waited this long (default: 1800)")
     add("--slurm", action="store_true", help="run nothing; print a Slurm batch script")
@@ -113,7 +114,9 @@ def _run(options: argparse.Namespace) -> int:
     if not options.is_module and not os.path.exists(words[0]):
         raise ArgumentError(f"there is no file {words[0]}; for a module, use -m")
     folder = options.output_dir and _made_folder(options.output_dir)
-    status = _launch(options, rank_command(program, folder), tag_output=options.tag_output)
+    status = _launch(
+        options, rank_command(program, folder, options.rank0_stdout), tag_output=options.tag_output
+    )
     if status and folder:
         logs = f"{shlex.quote(str(folder))}/rank*.log"
         print(f"shardwise: the job failed; to see why: grep -A 40 ^shardwise: {logs}", file=sys.stderr)
@@ -132,11 +135,7 @@ def _launch(
         hosts = parse_hosts(entries, options.ranks)
         ranks = options.ranks or sum(hosts.values())
     # Where ranks may land on other hosts, each works out its own share when it starts MPI.
-    is_local = (
-        hosts is None
-        and not options.mpiexec_args
-        and not {"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"} & set(os.environ)
-    )
+    is_local = hosts is None and not options.mpiexec_args and not is_scheduled()
     if options.threads or (is_local and not set(THREAD_VARIABLES) & set(os.environ)):
         os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(options.threads or max(1, cores // ranks))))
     words = mpiexec.command(ranks, command, hosts=hosts, tag_output=tag_output, options=options.mpiexec_args)
@@ -153,6 +152,8 @@ def _batch_script(options: argparse.Namespace, program: list[str], variables: di
         srun_options.append("--mpi=pmix" if find_mpiexec(options.mpiexec).is_open_mpi else "--mpi=pmi2")
     if options.tag_output:
         srun_options.append("--label")
+    if options.rank0_stdout:
+        srun_options += ["--output=0", "--error=all"]
     if options.output_dir:
         srun_options.append(f"--output={str(options.output_dir).replace('%', '%%')}/rank%t.log")
     return slurm.batch_script(

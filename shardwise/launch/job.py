@@ -15,10 +15,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from shardwise.comm.environment import JOB_VARIABLE
+from shardwise.comm.environment import JOB_VARIABLE, is_scheduled
 
 # After a signal, ranks have this long to act on it.
 _STOP_SECONDS = 5.0
+# A scheduler warns with SIGTERM, and kills the job itself when the time that it allows for saving is up.
+_SCHEDULED_STOP_SECONDS = 600.0
 _ABORT_SECONDS = 4.0
 _PR_SET_PDEATHSIG = 1
 
@@ -39,10 +41,14 @@ exit $status
 """
 
 
-def rank_command(program: Sequence[str], output_dir: Path | None = None) -> list[str]:
+def rank_command(
+    program: Sequence[str], output_dir: Path | None = None, rank0_stdout: bool = False
+) -> list[str]:
     """`program` as mpiexec should start it. As one word, none of its arguments can be taken for mpiexec's."""
     folder = shlex.quote(str(output_dir))
     redirect = f"mkdir -p {folder} && exec >{folder}/rank$rank.log 2>&1" if output_dir else ""
+    if rank0_stdout:
+        redirect = '[ "$rank" = 0 ] || exec >/dev/null'
     return ["/bin/sh", "-c", _RANK_SCRIPT.format(redirect=redirect, program=shlex.join(program))]
 
 
@@ -66,7 +72,8 @@ def supervise(command: Sequence[str], environment: Mapping[str, str], timeout: f
     ended = process.poll()
     process.terminate()
     with suppress(subprocess.TimeoutExpired):
-        process.wait(1 if aborted else _STOP_SECONDS)
+        is_warning = received[:1] == [signal.SIGTERM] and is_scheduled()
+        process.wait(1 if aborted else _SCHEDULED_STOP_SECONDS if is_warning else _STOP_SECONDS)
     process.kill()
     process.wait()
     if ended != 0:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,24 +11,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from shardwise.comm.environment import JOB_VARIABLE
+from shardwise.comm.environment import JOB_VARIABLE, is_rank_variable, is_scheduled
 from shardwise.comm.faults import RANK_PROCESS_VARIABLE
 from shardwise.comm.world import NO_MPI_ADVICE
 from shardwise.errors import CommError
 
-# Inherited from an enclosing job, these would make the new ranks try to join that one.
-_JOB_PREFIXES = (
-    "PMI_",
-    "PMIX_",
-    "OMPI_COMM_WORLD_",
-    "HYDI_",
-    "MPI_LOCAL",
-    RANK_PROCESS_VARIABLE,
-    JOB_VARIABLE,
+# What describes a host or a login on it, or is the scheduler's or the launcher's to set.
+_HOSTS_OWN = re.compile(
+    r"\w+_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|NCCL_HOSTID|HOST|HOSTNAME|DISPLAY|TMPDIR|PWD|OLDPWD|SHLVL|_"
+    r"|(SSH_|XDG_SESSION_|XDG_RUNTIME_|SLURM|PBS_|LSB_|OMPI_|PMIX_|PRTE_)\w*"
 )
-_SETTING_PREFIX = "PMIX_MCA_"
-# MPICH hands the whole environment to ranks on other hosts; Open MPI only what is named.
-_FORWARDED_PREFIXES = ("SHARDWISE_", "PYTHON", "MPI4PY_", "OMP_", "OPENBLAS_", "MKL_", "NUMBA_", "NCCL_")
 
 
 @dataclass(frozen=True)
@@ -55,24 +48,36 @@ class Mpiexec:
             words += ["--host" if self.is_open_mpi else "-hosts", listed]
         if tag_output:
             words.append("--tag-output" if self.is_open_mpi else "-prepend-rank")
+        given = {option.lstrip("-") for option in options}
         if self.is_open_mpi:
-            given = {option.lstrip("-") for option in options}
             if not given & {"map-by", "oversubscribe"}:
                 words.append("--oversubscribe")
             if not given & {"map-by", "bind-to"}:
                 # Otherwise a rank and all its BLAS threads are pinned to one core.
                 words += ["--bind-to", "none"]
-            for name in sorted(self.environment()):
-                if name.startswith(_FORWARDED_PREFIXES):
-                    words += ["-x", name]
+            for name in self._forwarded():
+                words += ["-x", name]
+        elif "HYDRA" in self.version and is_scheduled() and not given & {"genvall", "genvlist", "genvnone"}:
+            # By default MPICH sends everything, over the GPUs that the scheduler has given each host.
+            words += ["-genvlist", ",".join([*self._forwarded(), JOB_VARIABLE])]
         return [*words, *options, *program]
 
+    def _forwarded(self) -> list[str]:
+        """The variables that ranks on other hosts get from this one."""
+        return sorted(
+            name for name in self.environment() if name.isidentifier() and not _HOSTS_OWN.fullmatch(name)
+        )
+
     def environment(self) -> dict[str, str]:
+        # What an enclosing job has set would make the new ranks try to join that one.
         variables = {
             name: value
             for name, value in os.environ.items()
-            if not name.startswith(_JOB_PREFIXES) or name.startswith(_SETTING_PREFIX)
+            if not is_rank_variable(name) and name not in (RANK_PROCESS_VARIABLE, JOB_VARIABLE)
         }
+        if "SLURM_STEP_ID" in variables:
+            # mpiexec starts its daemons with srun, which would wait for the cores that this step holds.
+            variables.setdefault("SLURM_OVERLAP", "1")
         # Ranks that iterate over a set of strings must meet its items in the same order.
         variables.setdefault("PYTHONHASHSEED", "0")
         if self.is_open_mpi:

@@ -43,6 +43,13 @@ def test_a_module_on_listed_hosts_with_tagged_output():
     assert sorted(re.findall(r'(\d)\]\S* \[\["-x"\], "3"\]', output)) == ["0", "1"]
 
 
+def test_only_rank_0s_standard_output_but_all_errors(tmp_path):
+    program = "import os, shardwise as sw\nfor fd in 1, 2: os.write(fd, f'{sw.rank()}>{fd} '.encode())"
+    (tmp_path / "both.py").write_text(program)
+    status, output = run(with_shardwise(2, "--rank0-stdout", "both.py"))
+    assert (status, sorted(output.split())) == (0, ["0>1", "0>2", "1>2"])
+
+
 def test_plain_mpiexec_shares_the_threads_too():
     program = (
         "import shardwise as sw, threadpoolctl as t; sw.init(); print(t.threadpool_info()[0]['num_threads'])"

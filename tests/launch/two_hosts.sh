@@ -22,13 +22,14 @@ nsenter --target $second --net sh -c \
 until ip link show cable0 | grep -q 'state UP' &&
     nsenter --target $second --net ip link show cable1 | grep -q 'state UP'; do sleep 0.05; done
 
-# What mpiexec takes for ssh: options, a host, and a command for that host's shell.
+# What mpiexec takes for ssh: options, a host, and a command for that host's shell, in a fresh environment.
 mkdir bin
 cat >bin/ssh <<END
 #!/bin/sh
 while [ "\$1" != 10.77.0.2 ]; do shift || exit 255; done
 shift
-exec nsenter --target $second --net --uts --ipc --mount --wd="$PWD" sh -c "\$*"
+exec nsenter --target $second --net --uts --ipc --mount --wd="$PWD" \\
+    env -i PATH="$PATH" HOME="$HOME" TMPDIR=/dev/shm CUDA_VISIBLE_DEVICES=own sh -c "\$*"
 END
 chmod +x bin/ssh
 export PATH="$PWD/bin:$PATH" HYDRA_LAUNCHER=ssh HYDRA_LAUNCHER_EXEC="$PWD/bin/ssh"
