@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from shardwise import errors
 from shardwise.comm.execute import run_steps
-from shardwise.comm.plan import Transfer, plan_transfer
+from shardwise.comm.plan import Message, Step, Transfer, plan_transfer
 from shardwise.comm.world import init_mesh, rank, world_size
 from shardwise.io import errors as file_errors
 from shardwise.layout import DistAttr, ProcessMesh, TensorSpec
@@ -24,12 +24,43 @@ PathLike = str | os.PathLike[str]
 def first_said(value: Any) -> Any:
     """On every rank, the JSON value of the lowest rank that passes anything but None."""
     text = b"" if value is None else json.dumps(value).encode()
-    lengths = _everywhere(np.array([len(text)], np.int64), world_size(), DistAttr(init_mesh(), [0]))
+    lengths = gathered(np.array([len(text)], np.int64))[:, 0]
     if not lengths.any():
         return None
     speaker = int(np.flatnonzero(lengths)[0])
     block = np.frombuffer(bytearray(text), np.uint8)
     return json.loads(_everywhere(block, lengths[speaker], DistAttr(ProcessMesh([speaker]), [-1])).tobytes())
+
+
+def gathered(row: np.ndarray) -> np.ndarray:
+    """On every rank, the rows of all ranks."""
+    return _everywhere(row, world_size() * len(row), DistAttr(init_mesh(), [0])).reshape(world_size(), -1)
+
+
+def exchanged(outboxes: Mapping[int, bytearray], op: str) -> memoryview:
+    """Send other ranks the bytes meant for each. Returns what they sent here, joined in rank order."""
+    if not first_said(bool(outboxes) or None):
+        return memoryview(b"")
+    mesh, size = init_mesh(), world_size()
+    sent = np.array([len(outboxes.get(peer, b"")) for peer in range(size)], np.int64)
+    by_rows, by_columns = DistAttr(mesh, [0, -1]), DistAttr(mesh, [-1, 0])
+    counts = Transfer(TensorSpec((size, size), by_rows, np.int64), by_columns)
+    received: Any = run_steps(plan_transfer(counts, rank()), sent[None], None)
+    sends, receives = _in_a_row(sent), _in_a_row(received[:, 0])
+    messages = tuple(Message(peer, sends.get(peer), receives.get(peer)) for peer in sorted(sends | receives))
+    # No layout describes ragged messages, so the transfer only names the step and gives its dtype.
+    transfer, total = Transfer(TensorSpec((size, size), by_rows, np.uint8), by_columns), int(received.sum())
+    step = Step(
+        transfer, "all_to_all", mesh.dim_names, mesh.ranks, rank(), messages, None, (total,), None, total
+    )
+    packed = np.frombuffer(bytearray().join(outboxes[peer] for peer in sends), np.uint8)
+    inbox: Any = run_steps([step], packed, op)
+    return inbox.data
+
+
+def _in_a_row(lengths: np.ndarray) -> dict[int, tuple[slice]]:
+    ends = np.cumsum(lengths).tolist()
+    return {peer: (slice(ends[peer] - n, ends[peer]),) for peer, n in enumerate(lengths.tolist()) if n}
 
 
 def _everywhere(block: np.ndarray, length: int, layout: DistAttr) -> Any:
@@ -56,6 +87,9 @@ class Job:
             except Exception as error:
                 self._failure = error
         return None
+
+    def forget_failure(self) -> None:
+        self._failure = None
 
     def agree(self) -> None:
         """Raise on every rank if any has failed."""

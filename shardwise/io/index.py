@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import math
+import operator
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from shardwise.backend.dtypes import as_dtype
-from shardwise.errors import ShardwiseError
+from shardwise.errors import DTypeError, ShardwiseError
 from shardwise.io.errors import FormatError
 from shardwise.layout import Shape
 
@@ -22,6 +24,7 @@ INDEX = "index.json"
 FORMAT = "shardwise-checkpoint"
 VERSION = 1
 SHARD_NAME = re.compile(r"shard-[0-9a-f]{12}-\d{5,}\.safetensors")
+_MOST_AXES = 64
 
 
 def shard_name(generation: str, rank: int) -> str:
@@ -31,6 +34,12 @@ def shard_name(generation: str, rank: int) -> str:
 def stored_form(shape: Shape, dtype: np.dtype) -> tuple[Shape, np.dtype]:
     """Of a block in a shard. safetensors has no complex128, so complex numbers are pairs of reals."""
     return ((*shape, 2), np.finfo(dtype).dtype) if dtype.kind == "c" else (shape, dtype)
+
+
+def require_possible(shape: Shape, dtype: np.dtype) -> None:
+    """Raise ValueError unless an array could have this shape. One that is empty takes no room in its file."""
+    if len(shape) > _MOST_AXES or math.prod(max(n, 1) for n in shape) * dtype.itemsize > sys.maxsize:
+        raise ValueError(f"no array can have the shape {shape!s:.80}")
 
 
 @dataclass(frozen=True)
@@ -54,13 +63,20 @@ class Entry:
 
     @classmethod
     def from_json(cls, fields: Any) -> Entry:
-        entry = cls(fields["key"], as_dtype(fields["dtype"]), fields["cuts"], fields["shards"])
+        try:
+            dtype = as_dtype(str(fields["dtype"]))
+        except (DTypeError, SyntaxError):
+            raise ValueError(f"no tensor has the dtype {fields['dtype']!r}") from None
+        entry = cls(str(fields["key"]), dtype, fields["cuts"], fields["shards"])
+        filled = [shard for shard in entry.shards if shard is not None]
         if (
-            any(cuts[0] != 0 or cuts != sorted(map(int, cuts)) for cuts in entry.cuts)
+            any(cuts[0] != 0 or cuts != sorted(map(operator.index, cuts)) for cuts in entry.cuts)
+            or len(set(filled)) != len(filled)
             or list(entry.shape) != fields["shape"]
             or len(entry.shards) != math.prod(len(cuts) - 1 for cuts in entry.cuts)
         ):
             raise ValueError(f"the blocks of {entry.key!r} do not tile its shape")
+        require_possible(entry.shape, dtype)
         return entry
 
 

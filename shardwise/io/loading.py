@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +14,16 @@ from shardwise.backend.dtypes import as_dtype
 from shardwise.comm.world import rank, require_in_world
 from shardwise.errors import ArgumentError, DTypeError, LayoutError
 from shardwise.io import tree
-from shardwise.io.agreement import Job, PathLike
-from shardwise.io.sources import Readable, Source, open_source
+from shardwise.io.agreement import Job, PathLike, first_said
+from shardwise.io.errors import FileError, FormatError
+from shardwise.io.safetensors import DTYPES
+from shardwise.io.sources import Readable, Source, open_source, stamp
+from shardwise.io.writer import finish_pending
 from shardwise.layout import DistAttr, PlacementsLike, ProcessMesh, Shape, TensorSpec, as_attr
 from shardwise.runtime.moves import moved
 from shardwise.runtime.tensor import DistTensor
+
+_ATTEMPTS = 3
 
 
 class TensorInfo(NamedTuple):
@@ -27,9 +32,9 @@ class TensorInfo(NamedTuple):
 
 
 def list_tensors(path: PathLike) -> dict[str, TensorInfo]:
-    """The dotted name, shape and dtype of all that `load` can place. Reads no data. All ranks call it."""
+    """The dotted name, shape and dtype of each stored tensor and array. Reads no data. All ranks call it."""
     job = Job("load", path)
-    source = job.on_all(open_source, job.path)
+    source = read_one_save(job, lambda: open_source(job.path))
     return {name: TensorInfo(stored.shape, stored.dtype) for name, stored in source.tensors.items()}
 
 
@@ -47,17 +52,38 @@ def load(
     replicated. With `only`, the result is a flat dict of just those names.
     """
     job = Job("load", path)
-    return job.on_all(lambda: _load(open_source(job.path), mesh, placements, only, device))
+    return read_one_save(job, lambda: _load(open_source(job.path), mesh, placements, only, device))
+
+
+def read_one_save(job: Job, read: Callable[[], Any]) -> Any:
+    """The result of `read`, from a run during which no other job replaced the path's contents."""
+    finish_pending(job.path)
+    for _ in range(_ATTEMPTS):
+        before = stamp(job.path)
+        # No rank reads until all have looked, so whichever reads newer contents than another will notice.
+        job.agree()
+        result = job.attempt(read)
+        if not first_said(stamp(job.path) != before or None):
+            job.agree()
+            return result
+        job.forget_failure()
+        del result
+    raise FileError(f"cannot load {job.path}: another job keeps saving over it; load a copy, or try again")
 
 
 def _load(
     source: Source, mesh: ProcessMesh, placements: Any, only: Iterable[str] | None, device: str | None
 ) -> Any:
     tags = source.tags()
-    named = _by_dotted_name({} if placements is None else placements, tags)
+    named = {} if placements is None else _by_dotted_name(placements, tags, _branches(tags))
     names = list(tags) if only is None else [only] if isinstance(only, str) else list(only)
     for name in names:
         _require_known(name, tags, "only")
+        if (dtype := source.tensors[name].dtype).kind != "c" and dtype not in DTYPES.values():
+            raise FormatError(
+                f"{name!r} has dtype {dtype}, which a tensor cannot hold; leave it out with `only`, or use "
+                "an unquantized file"
+            )
     layouts = {
         name: _layout(name, named.get(name), mesh, len(source.tensors[name].shape))
         for name in names
@@ -68,22 +94,30 @@ def _load(
         stored = source.tensors[name]
         if name in layouts:
             return read_tensor(stored, layouts[name], device)
+        stored.verify(whole := tuple(map(range, stored.shape)))
         array = np.empty(stored.shape, stored.dtype)
-        stored.read(tuple(map(range, stored.shape)), array)
+        stored.read(whole, array)
         return array[()] if tag == "scalar" else array
 
     return tree.decode(source.state, fetch) if only is None else {n: fetch(tags[n], n) for n in names}
 
 
-def _by_dotted_name(placements: Any, names: Collection[str], prefix: str = "") -> dict[str, PlacementsLike]:
+def _branches(names: Iterable[str]) -> set[str]:
+    """The dotted names of the dicts and lists that hold `names`."""
+    return {name[:at] for name in names for at, letter in enumerate(name) if letter == "."}
+
+
+def _by_dotted_name(
+    placements: Any, names: Collection[str], branches: set[str], prefix: str = ""
+) -> dict[str, PlacementsLike]:
     """`placements` may also be nested as the state is."""
     if not isinstance(placements, Mapping):
         raise DTypeError(f"placements is a dict by name, as in {{'w': [Shard(0)]}}, not {placements!r}")
     found = {}
     for key, value in placements.items():
         name = f"{prefix}{key}"
-        if name not in names and isinstance(value, Mapping) and any(n.startswith(f"{name}.") for n in names):
-            found.update(_by_dotted_name(value, names, f"{name}."))
+        if name not in names and isinstance(value, Mapping) and name in branches:
+            found.update(_by_dotted_name(value, names, branches, f"{name}."))
         else:
             _require_known(name, names, "placements")
             found[name] = value
@@ -110,6 +144,7 @@ def read_tensor(stored: Readable, layout: DistAttr, device: str | None) -> DistT
     spec, block = TensorSpec(stored.shape, layout.reduced(), as_dtype(stored.dtype), device or "cpu"), None
     module_for(spec.device)
     if rank() in layout.mesh:
+        stored.verify(spec.box(rank()))
         block = buffers.empty(spec.local_shape(rank()), spec.dtype)
         stored.read(spec.box(rank()), block)
         block = to_device(block, spec.device)

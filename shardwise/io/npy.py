@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
@@ -13,9 +14,11 @@ from numpy.lib import format as npy_format
 from shardwise.backend.dtypes import bfloat16
 from shardwise.errors import DTypeError
 from shardwise.io.agreement import Job, PathLike
+from shardwise.io.blocks import require_agreement
 from shardwise.io.errors import FormatError
-from shardwise.io.loading import read_tensor
-from shardwise.io.single_file import require_same_call, write_file
+from shardwise.io.index import require_possible
+from shardwise.io.loading import read_one_save, read_tensor
+from shardwise.io.single_file import write_file
 from shardwise.io.sources import Readable
 from shardwise.io.stored import StoredArray
 from shardwise.layout import Box, PlacementsLike, ProcessMesh, Shape, as_attr, as_shape
@@ -27,6 +30,7 @@ _HEADER_READERS = {
     (2, 0): npy_format.read_array_header_2_0,
     (3, 0): npy_format.read_array_header_2_0,
 }
+_LONGEST_HEADER = 10_000  # NumPy's limit, which it applies only after reading the header
 
 
 def save_npy(path: PathLike, x: DistTensor) -> None:
@@ -34,7 +38,7 @@ def save_npy(path: PathLike, x: DistTensor) -> None:
     job = Job("save_npy", path)
     job.path = _with_suffix(job.path)
     header = job.on_all(_header, x)
-    require_same_call(job, {"x": x})
+    require_agreement(job, {"x": x})
     write_file(job, header, [(len(header), x)])
 
 
@@ -43,12 +47,13 @@ def load_npy(
 ) -> DistTensor:
     """Read a .npy file, each rank its own part. All ranks call it."""
     job = Job("load_npy", path)
+    job.path = job.path if os.path.exists(job.path) else _with_suffix(job.path)
 
     def read() -> DistTensor:
-        stored = _open(job.path if job.path.exists() else _with_suffix(job.path))
+        stored = _open(job.path)
         return read_tensor(stored, as_attr(placements, mesh, len(stored.shape)), device)
 
-    return job.on_all(read)
+    return read_one_save(job, read)
 
 
 def _with_suffix(path: Path) -> Path:
@@ -72,9 +77,22 @@ def _open(path: Path) -> Readable:
             version = npy_format.read_magic(file)
             if version not in _HEADER_READERS:
                 raise ValueError(f"its format version {version} is newer than 3.0")
+            length = int.from_bytes(file.peek(4)[: 2 if version == (1, 0) else 4], "little")
+            if length > _LONGEST_HEADER:
+                raise ValueError(f"its header claims {length} bytes")
             shape, fortran_order, dtype = _HEADER_READERS[version](file)
             shape = as_shape(shape)
-        except (ValueError, SyntaxError, TokenError) as error:
+            require_possible(shape, dtype)
+        # Python's parser reports deep nesting as a MemoryError.
+        except (
+            ValueError,
+            TypeError,
+            LookupError,
+            SyntaxError,
+            TokenError,
+            RecursionError,
+            MemoryError,
+        ) as error:
             raise FormatError(
                 f"it is truncated, corrupt or not a .npy file ({error}); unzip a .npz archive first"
             ) from None
@@ -91,6 +109,9 @@ class _Transposed:
     stored: StoredArray
     shape: Shape
     dtype: np.dtype
+
+    def verify(self, box: Box) -> None:
+        self.stored.verify(box[::-1])
 
     def read(self, box: Box, out: np.ndarray) -> None:
         self.stored.read(box[::-1], out.T)

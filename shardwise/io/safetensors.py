@@ -8,11 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from shardwise.backend.dtypes import bfloat16
 from shardwise.errors import DTypeError
 from shardwise.io.errors import FormatError
+from shardwise.io.index import require_possible
 from shardwise.io.stored import StoredArray
 from shardwise.layout import Shape
 
@@ -27,6 +29,17 @@ DTYPES: dict[str, np.dtype] = {
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
+QUANTIZED: dict[str, np.dtype] = {
+    "F4": np.dtype(ml_dtypes.float4_e2m1fn),
+    "F6_E2M3": np.dtype(ml_dtypes.float6_e2m3fn),
+    "F6_E3M2": np.dtype(ml_dtypes.float6_e3m2fn),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+}
+"""These are listed, but no tensor holds them."""
 
 
 def dtype_code(name: str, dtype: np.dtype) -> str:
@@ -80,13 +93,10 @@ class Header:
         if name not in self.entries:
             raise FormatError(f"the index puts {name!r} in {self.path.name}, which does not hold it")
         entry = self.entries[name]
-        if entry["dtype"] not in DTYPES:
-            raise FormatError(
-                f"{name!r} has dtype {entry['dtype']}, and only {', '.join(DTYPES)} can be read; "
-                "use an unquantized file"
-            )
-        offset = 8 + self.size + entry["data_offsets"][0]
-        return StoredArray(self.path, offset, tuple(entry["shape"]), DTYPES[entry["dtype"]])
+        # A dtype that is newer than this table is listed as void.
+        dtype = DTYPES.get(entry["dtype"], QUANTIZED.get(entry["dtype"], np.dtype("V1")))
+        require_possible(entry["shape"], dtype)
+        return StoredArray(self.path, 8 + self.size + entry["data_offsets"][0], tuple(entry["shape"]), dtype)
 
     def __bytes__(self) -> bytes:
         return self.size.to_bytes(8, "little") + self._text().ljust(self.size)

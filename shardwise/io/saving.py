@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import json
 import math
-import secrets
-import shutil
 import warnings
 import zlib
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 
@@ -20,22 +17,29 @@ from shardwise.backend.devices import device_of
 from shardwise.comm.world import rank, world_size
 from shardwise.io import tree
 from shardwise.io.agreement import Job, PathLike, first_said
-from shardwise.io.errors import FileError, FormatError
-from shardwise.io.index import FORMAT, INDEX, SHARD_NAME, VERSION, Entry, read_index, shard_name, stored_form
+from shardwise.io.blocks import cuts_of, replicas_of, require_agreement
+from shardwise.io.errors import FileError
+from shardwise.io.index import FORMAT, INDEX, VERSION, Entry, shard_name, stored_form
 from shardwise.io.safetensors import SUFFIX, Header, dtype_code
-from shardwise.io.single_file import require_same_call, require_shared, undone_on_error, write_file
+from shardwise.io.single_file import write_file
 from shardwise.io.sources import STATE_KEY
-from shardwise.io.stored import checksums, checksums_length, host_bytes, publish, staging_path, sync, write_at
-from shardwise.layout import ProcessMesh, TensorSpec, parts
+from shardwise.io.stored import checksums, checksums_length, host_bytes, replace_file, sync, write_at
+from shardwise.io.writer import PendingSave, Writer
+from shardwise.layout import ProcessMesh, TensorSpec
 from shardwise.runtime.dispatch import replicated
 from shardwise.runtime.moves import reduced
 from shardwise.runtime.tensor import DistTensor
 
 
-def save(path: PathLike, state: Mapping[Any, Any]) -> None:
+@overload
+def save(path: PathLike, state: Mapping[Any, Any], *, background: Literal[True]) -> PendingSave: ...
+@overload
+def save(path: PathLike, state: Mapping[Any, Any], *, background: bool = False) -> PendingSave | None: ...
+def save(path: PathLike, state: Mapping[Any, Any], *, background: bool = False) -> PendingSave | None:
     """Write a nested dict of tensors and plain values, atomically. All ranks call it.
 
     The result is a checkpoint folder or, if `path` ends in .safetensors, one file for other tools.
+    With `background`, it returns once the state is copied; the result's `wait()` returns once that is saved.
     """
     job = Job("save", path)
     encoded, leaves = job.on_all(tree.encode, state)
@@ -44,12 +48,10 @@ def save(path: PathLike, state: Mapping[Any, Any]) -> None:
         name: replicated(array, ProcessMesh([0]), device_of(array), copy=False)
         for name, array in arrays.items()
     }
-    require_same_call(job, tensors)
+    require_agreement(job, tensors, f"the path {job.path}{' and background=True' if background else ''}")
     encoded = _first_ranks(encoded, arrays)
-    if job.path.suffix == SUFFIX:
-        _export(job, encoded, tensors)
-    else:
-        _write_checkpoint(job, encoded, tensors)
+    write = _export if job.path.suffix == SUFFIX else _write_checkpoint
+    return write(job, encoded, tensors, background)
 
 
 def _first_ranks(encoded: Any, arrays: dict[str, Any]) -> Any:
@@ -65,33 +67,33 @@ def _first_ranks(encoded: Any, arrays: dict[str, Any]) -> Any:
     return first[0]
 
 
-def _export(job: Job, encoded: Any, tensors: dict[str, DistTensor]) -> None:
+def _export(job: Job, encoded: Any, tensors: dict[str, DistTensor], background: bool) -> PendingSave | None:
     # transformers asks for the name of a framework; the bytes are the same in all of them.
     metadata = {"format": "pt"}
     if encoded != {"dict": {name: {"tensor": name} for name in tensors}}:
         metadata[STATE_KEY] = json.dumps(encoded)
     header = job.on_all(Header.plan, job.path, {n: (x.shape, x.dtype) for n, x in tensors.items()}, metadata)
-    write_file(job, bytes(header), [(header.array(name).offset, x) for name, x in tensors.items()])
+    return write_file(
+        job, bytes(header), [(header.array(n).offset, x) for n, x in tensors.items()], background
+    )
 
 
-def _write_checkpoint(job: Job, encoded: Any, tensors: dict[str, DistTensor]) -> None:
-    path = job.path.resolve()
+def _write_checkpoint(
+    job: Job, encoded: Any, tensors: dict[str, DistTensor], background: bool
+) -> PendingSave | None:
     entries, writers = job.on_all(_assign, tensors)
-    place, generation = job.on_first(_begin, path)
-    folder, files = Path(place), [shard_name(generation, writer) for writer in writers]
-    with undone_on_error(lambda: _discard(folder, path)):
-        job.attempt(require_shared, folder)
+    with Writer(job, is_checkpoint=True, background=background) as writer:
+        files = [shard_name(writer.generation, member) for member in writers]
         number = writers.index(rank()) if rank() in writers else -1
         own = {e.key: tensors[e.key]._spec for e in entries.values() if number in e.shards}
-        shard = job.attempt(_Shard, folder / files[number], own) if own else None
+        shard = job.attempt(_Shard, writer.folder / files[number], own) if own else None
         for key in dict.fromkeys(entry.key for entry in entries.values()):
             block = reduced(tensors[key].detach(), "save")._block
             if shard and key in own:
-                job.attempt(shard.add, key, block)
+                writer.do(shard.add, key, writer.bytes_of(block))
         if shard:
-            job.attempt(shard.finish)
-        job.agree()
-        job.on_first(_commit, folder, path, files, encoded, entries)
+            writer.do(shard.finish)
+        return writer.commit(lambda: _switch(writer, files, encoded, entries))
 
 
 def _assign(tensors: dict[str, DistTensor]) -> tuple[dict[str, Entry], list[int]]:
@@ -102,13 +104,9 @@ def _assign(tensors: dict[str, DistTensor]) -> tuple[dict[str, Entry], list[int]
         if id(tensor) in by_identity:
             continue
         dtype_code(name, stored_form((), tensor.dtype)[1])
-        attr, mesh = tensor.dist_attr, tensor.mesh
-        cuts = [
-            [0, *(part.stop for part in parts(n, attr.part_count(a)))] for a, n in enumerate(tensor.shape)
-        ]
+        cuts = cuts_of(tensor._spec)
         sizes = np.ravel(math.prod(np.ix_(*map(np.diff, cuts)))) * tensor.itemsize
-        others = [dim for dim in range(mesh.ndim) if dim not in attr.sharded_dims]
-        replicas = mesh.grid.transpose([*others, *attr.sharded_dims]).reshape(-1, len(sizes))
+        replicas = replicas_of(tensor.mesh, tensor.dist_attr.sharded_dims)
         chosen = replicas[loads[replicas].max(axis=1).argmin()]
         loads[chosen] += sizes
         owners = [int(owner) if size else None for owner, size in zip(chosen, sizes, strict=True)]
@@ -128,8 +126,7 @@ class _Shard:
         self._header = Header.plan(path, forms, {key: "0" * checksums_length(n) for key, n in sizes.items()})
         path.touch(exist_ok=False)
 
-    def add(self, key: str, block: Any) -> None:
-        data = host_bytes(block)
+    def add(self, key: str, data: np.ndarray) -> None:
         self._header.metadata[key] = checksums(data)
         write_at(self._header.path, [(self._header.array(key).offset, data.data)])
 
@@ -138,53 +135,13 @@ class _Shard:
         sync(self._header.path)
 
 
-def _begin(path: Path) -> tuple[str, str]:
-    """The folder to write in, and a mark that sets this save's shards apart from all others."""
-    folder = path if path.exists() else staging_path(path)
-    if (path / INDEX).exists():
-        try:
-            read_index(path)
-        except FormatError as error:
-            raise FileError(f"the folder is not a checkpoint that can be replaced, because {error}") from None
-    elif path.exists() and (not path.is_dir() or not all(map(_is_ours, path.iterdir()))):
-        raise FileError("it exists and is not a checkpoint, so it is left alone; choose another path")
-    folder.mkdir(parents=True, exist_ok=True)
-    _sweep(folder)
-    return str(folder), secrets.token_hex(6)
-
-
-def _commit(folder: Path, path: Path, files: list[str], encoded: Any, entries: dict[str, Entry]) -> None:
+def _switch(writer: Writer, files: list[str], encoded: Any, entries: dict[str, Entry]) -> None:
+    folder = writer.folder
     for name in files:
         if not (folder / name).exists():
             raise FileError(f"rank 0 cannot see {name}; save to a file system that all ranks share")
     tensors = {name: entry.to_json() for name, entry in entries.items()}
     index = {"format": FORMAT, "version": VERSION, "files": files, "tensors": tensors, "state": encoded}
-    staged = staging_path(folder / INDEX)
-    staged.write_text(json.dumps(index) + "\n")
-    sync(staged)
     sync(folder)
-    publish(staged, folder / INDEX)
-    if folder != path:
-        publish(folder, path)
-    # The checkpoint is complete, and the next save sweeps again.
-    with suppress(OSError):
-        _sweep(path)
-
-
-def _is_ours(file: Path) -> bool:
-    return bool(SHARD_NAME.fullmatch(file.name)) or file == staging_path(file.with_name(INDEX))
-
-
-def _sweep(folder: Path) -> None:
-    """Delete the shards that the index does not name. Files that others put in the folder stay."""
-    current = set(read_index(folder).get("files", ())) if (folder / INDEX).exists() else set()
-    for file in list(folder.iterdir()):
-        if _is_ours(file) and file.name not in current:
-            file.unlink()
-
-
-def _discard(folder: Path, path: Path) -> None:
-    if folder == path:
-        _sweep(folder)
-    else:
-        shutil.rmtree(folder)
+    replace_file(folder / INDEX, f"{json.dumps(index)}\n".encode())
+    writer.staging.publish_folder()

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from pathlib import Path
 
 from shardwise.comm.world import rank
-from shardwise.errors import ArgumentError
-from shardwise.io.agreement import Job, first_said
-from shardwise.io.errors import FileError
-from shardwise.io.stored import StoredArray, publish, staging_path, sync
+from shardwise.io.agreement import Job
+from shardwise.io.pages import Pages, writers_of
+from shardwise.io.staging import scratch_name
+from shardwise.io.stored import StoredArray, publish, sync, write_at
+from shardwise.io.writer import PendingSave, Writer, require_shared
 from shardwise.layout import DistAttr, TensorSpec
 from shardwise.runtime.moves import moved
 from shardwise.runtime.tensor import DistTensor
@@ -20,64 +20,26 @@ from shardwise.runtime.tensor import DistTensor
 _LONG_RUN_BYTES = 64 * 1024
 
 
-def require_same_call(job: Job, tensors: Mapping[str, DistTensor]) -> None:
-    """Ranks that disagree on the path or the tensors would write a file with holes."""
-    mine = [f"the path {job.path}", *(f"{name!r}, {x._spec} on {x.mesh}" for name, x in tensors.items())]
-    theirs = first_said(mine)
-
-    def compare() -> None:
-        for own, other in zip([*mine, "nothing more"], [*theirs, "nothing more"], strict=False):
-            if own != other:
-                raise ArgumentError(
-                    f"rank 0 passed {other}, but rank {rank()} passed {own}; all must make the same call"
-                )
-
-    job.on_all(compare)
-
-
-@contextmanager
-def undone_on_error(undo: Callable[[], None]) -> Iterator[None]:
-    try:
-        yield
-    except Exception:
-        if rank() == 0:
-            with suppress(OSError):
-                undo()
-        raise
-
-
-def write_file(job: Job, header: bytes, tensors: Sequence[tuple[int, DistTensor]]) -> None:
+def write_file(
+    job: Job, header: bytes, tensors: Sequence[tuple[int, DistTensor]], background: bool = False
+) -> PendingSave | None:
     """`header`, and each tensor in C order at its offset."""
-    path = job.path.resolve()
-    staged = staging_path(path)
-    with undone_on_error(staged.unlink):
-        job.on_first(_begin, path, staged, header)
+    with Writer(job, is_checkpoint=False, background=background) as writer:
+        staged, pages = writer.folder / scratch_name(writer.generation, "file"), Pages()
+        job.on_first(_begin, staged, header)
         job.attempt(require_shared, staged)
-        wrote = rank() == 0
-        for offset, tensor in tensors:
+        for offset, tensor in sorted(tensors, key=lambda placed: placed[0]):
             tensor = moved(tensor.detach(), _in_long_runs(tensor._spec), "save")
-            if _writes(tensor.dist_attr):
-                stored = StoredArray(staged, offset, tensor.shape, tensor.dtype)
-                job.attempt(stored.write, tensor._spec.box(rank()), tensor._block)
-                wrote = True
-        if wrote:
-            job.attempt(sync, staged)
-        job.agree()
-        job.on_first(publish, staged, path)
+            spec, block = tensor._spec, tensor._block
+            data = writer.bytes_of(block) if rank() in writers_of(spec) else None
+            if pieces := pages.add(StoredArray(staged, offset, spec.shape, spec.dtype), spec, data):
+                writer.do(write_at, staged, pieces)
+        writer.do(write_at, staged, pages.collect())
+        writer.do(sync, staged)
+        return writer.commit(lambda: publish(staged, writer.staging.path))
 
 
-def require_shared(path: Path) -> None:
-    if not path.exists():
-        raise FileError(
-            f"rank {rank()} cannot see what rank 0 made; save to a file system that all ranks share"
-        )
-
-
-def _begin(path: Path, staged: Path, header: bytes) -> None:
-    if path.exists() and not path.is_file():
-        raise FileError("it exists and is not an ordinary file; choose another path")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    staged.unlink(missing_ok=True)
+def _begin(staged: Path, header: bytes) -> None:
     staged.write_bytes(header)
 
 
@@ -94,9 +56,3 @@ def _in_long_runs(spec: TensorSpec) -> DistAttr:
     if first is None:
         return attr
     return attr.with_mapping(attr.sharded_dims if axis == first else () for axis in range(spec.ndim))
-
-
-def _writes(attr: DistAttr) -> bool:
-    """Whether this rank is the first of its replicas."""
-    mesh = attr.mesh
-    return rank() in mesh and not mesh.index(rank(), set(range(mesh.ndim)) - set(attr.sharded_dims))

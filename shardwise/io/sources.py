@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -29,6 +29,9 @@ class Readable(Protocol):
     def shape(self) -> Shape: ...
     @property
     def dtype(self) -> np.dtype: ...
+    def verify(self, box: Box) -> None:
+        """Raise unless the files hold the box. It comes before any memory is set aside for it."""
+
     def read(self, box: Box, out: np.ndarray) -> None: ...
 
 
@@ -59,6 +62,15 @@ def open_source(path: Path) -> Source:
             source = _hugging_face(path) if path.suffix == ".json" else _single_file(path)
         source.tags()
     return source
+
+
+def stamp(path: Path) -> tuple[int, int, int] | None:
+    """Differs once a save has replaced what `path` holds."""
+    try:
+        found = (_main_file(path) if path.is_dir() else path).stat()
+    except (OSError, ValueError):
+        return None
+    return found.st_ino, found.st_mtime_ns, found.st_size
 
 
 def _main_file(folder: Path) -> Path:
@@ -130,7 +142,15 @@ class _Blocks:
         paths = np.array([None if shard is None else files[shard] for shard in entry.shards])
         self._paths: Array = paths.reshape([len(cuts) - 1 for cuts in entry.cuts])
 
+    def verify(self, box: Box) -> None:
+        list(self._touched(box))
+
     def read(self, box: Box, out: Array) -> None:
+        for block, stored in self._touched(box):
+            shared = tuple(map(overlap, block, box))
+            stored.read(_within(shared, block), out[(*box_slices(_within(shared, box)), ...)])
+
+    def _touched(self, box: Box) -> Iterator[tuple[Box, StoredArray]]:
         cuts = [list(map(range, starts, starts[1:])) for starts in self._entry.cuts]
         touched = [
             [index for index, part in enumerate(parts) if overlap(part, wanted)]
@@ -138,16 +158,15 @@ class _Blocks:
         ]
         for place in itertools.product(*touched):
             block = tuple(parts[index] for parts, index in zip(cuts, place, strict=True))
-            shared = tuple(map(overlap, block, box))
-            stored = self._stored(self._paths[place], box_shape(block))
-            stored.read(_within(shared, block), out[(*box_slices(_within(shared, box)), ...)])
+            yield block, self._stored(self._paths[place], box_shape(block))
 
     def _stored(self, path: Path | None, shape: Shape) -> StoredArray:
         key = self._entry.key
         if path is None:
             raise FormatError(f"{INDEX} is corrupt: it names no shard for a block of {key!r}")
         header = self._header(path)
-        found = header.array(key)
+        with parsing(path):
+            found = header.array(key)
         if (found.shape, found.dtype) != stored_form(shape, self.dtype):
             raise FormatError(
                 f"{path.name} is corrupt or from another checkpoint: it holds {key!r} as "

@@ -21,6 +21,9 @@ from shardwise.layout import Box, Shape
 CHECKED_BYTES = 64 * 1024
 """A checksum covers this much, so a rank can verify its part without reading the rest."""
 
+Piece = tuple[int, bytes | memoryview]
+"""Bytes, and their offset in a file."""
+
 _WINDOW_BYTES = 1024**2
 _PAGE_BYTES = 4096
 
@@ -40,9 +43,10 @@ def checksums_length(nbytes: int) -> int:
     return 8 * -(-nbytes // CHECKED_BYTES)
 
 
-def write_at(path: Path, pieces: Sequence[tuple[int, bytes | memoryview]]) -> None:
+def write_at(path: Path, pieces: Sequence[Piece]) -> None:
     """Write each piece at its offset in a file that exists, and that other ranks may be writing too."""
-    with open(path, "r+b") as file:
+    # Were it open for reading too, a client of NFS would fetch each page before writing to it.
+    with open(os.open(path, os.O_WRONLY), "wb") as file:
         for offset, data in pieces:
             file.seek(offset)
             file.write(data)
@@ -58,13 +62,21 @@ def sync(path: Path) -> None:
 
 
 def staging_path(path: Path) -> Path:
-    """Where `path` is built before it takes its name. What a killed job left there is reused."""
+    """Where `path` is built before it takes its name."""
     return path.with_name(f".{path.name}.saving")
 
 
 def publish(staged: Path, path: Path) -> None:
     os.replace(staged, path)
     sync(path.parent)
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """After a kill, the file is the old one or the new one."""
+    staged = staging_path(path)
+    staged.write_bytes(data)
+    sync(staged)
+    publish(staged, path)
 
 
 @dataclass(frozen=True)
@@ -83,6 +95,9 @@ class StoredArray:
     def strides(self) -> list[int]:
         return [math.prod(self.shape[axis + 1 :]) * self.dtype.itemsize for axis in range(len(self.shape))]
 
+    def verify(self, box: Box) -> None:
+        """The header was checked against the file's size when it was read."""
+
     def read(self, box: Box, out: Array) -> None:
         """Fill `out` with the elements in `box`, through a small buffer."""
         if not out.size:
@@ -96,15 +111,11 @@ class StoredArray:
                 data = self._fetch(file, start, start + self._span(part.shape), buffer)
                 part[...] = np.ndarray(part.shape, self.dtype, data.data, strides=strides)
 
-    def write(self, box: Box, block: Array) -> None:
-        data = host_bytes(block)
-        if not data.size:
-            return
+    def run_offsets(self, box: Box) -> np.ndarray:
+        """Where in the file each unbroken run of the box's bytes starts. The runs have one length."""
         last_cut = max((axis for axis, held in enumerate(box) if len(held) < self.shape[axis]), default=0)
-        corners = list(itertools.product(*box[:last_cut], *(held[:1] for held in box[last_cut:])))
-        runs, strides = data.reshape(len(corners), -1), self.strides
-        offsets = (self.offset + _dot(corner, strides) for corner in corners)
-        write_at(self.path, [(offset, run.data) for offset, run in zip(offsets, runs, strict=True)])
+        corners = np.ix_(*box[:last_cut], *(held[:1] for held in box[last_cut:]))
+        return np.ravel(self.offset + sum(at * step for at, step in zip(corners, self.strides, strict=True)))
 
     def _span(self, lengths: Sequence[int]) -> int:
         """The bytes from the first element to the last of a box over the last `len(lengths)` axes."""

@@ -1,5 +1,7 @@
+import cProfile
 import json
 import math
+import pstats
 import shutil
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from safetensors.numpy import load_file
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard
 from shardwise.io import FileError, FormatError, list_tensors
+from tests.io.training_run import Run
 from tests.support import all_layouts, assert_same, distribute, sample, world_meshes
 
 FIXTURE = Path(__file__).parent / "format_1"
@@ -135,6 +138,8 @@ def edit_last_shard(change):
     return damage
 
 
+HUGE = {"shape": [10**6, 10**6], "cuts": [[0, 3, 10**6], [0, 10**6]]}
+EMPTY_AND_IMPOSSIBLE = {"shape": [0, 10**30], "cuts": [[0, 0], [0, 10**30]], "shards": [None]}
 DAMAGES = [
     ("is missing", lambda folder: max(folder.glob("*.safetensors")).unlink()),
     ("truncated", edit_last_shard(lambda data: data[:-1])),
@@ -148,6 +153,11 @@ DAMAGES = [
     ("corrupt", edit_index(lambda index: index["files"].pop())),
     ("corrupt", edit_index(lambda index: index["tensors"].clear())),
     ("do not tile", edit_index(lambda index: index["tensors"]["w"].update(shape=[7, 4]))),
+    ("index says", edit_index(lambda index: index["tensors"]["w"].update(HUGE))),
+    ("corrupt", edit_index(lambda index: index["tensors"]["w"].update(EMPTY_AND_IMPOSSIBLE))),
+    ("corrupt", edit_index(lambda index: index["tensors"]["w"].update(cuts=[[0, 3.0, 6], [0, 4]]))),
+    ("corrupt", edit_index(lambda index: index["tensors"]["w"].update(shards=[0, 0]))),
+    ("corrupt", edit_index(lambda index: index["tensors"]["w"].update(dtype="object"))),
     ("no shard", edit_index(lambda index: index["tensors"]["w"].update(shards=[0, None]))),
     ("corrupt", lambda folder: (folder / "index.json").write_text('{"format": "shard')),
     ("did not finish", lambda folder: (folder / "index.json").unlink()),
@@ -204,3 +214,76 @@ def test_ranks_that_disagree(tmp_path, mesh):
         with pytest.warns(UserWarning, match="rank 1 differ"):
             sw.save(tmp_path / "c", {"x": x, "rank": kind(sw.rank())})
         assert sw.load(tmp_path / "c", mesh)["rank"] == 0
+
+
+@pytest.mark.ranks(3)
+def test_a_run_of_release_0_1_continues_as_it_did_then(tmp_path, mesh):
+    path, run = FIXTURE.with_name("format_1_run"), Run(seed=2)
+    saved = sw.load(path, mesh)
+    for part, state in zip(run.parts, saved["before"], strict=True):
+        part.load_state_dict(state)
+    run.step()
+    assert run.rng.state == saved["after"][-1]
+    sw.save(tmp_path / "c", {"after": run.state()})
+    names = [name for name in list_tensors(path) if name.startswith("after.")]
+    then, now = (sw.load(place, mesh, only=names) for place in (path, tmp_path / "c"))
+    for name in names:
+        np.testing.assert_allclose(*(s[name].numpy().astype(float) for s in (now, then)), 1e-5, 1e-6)
+
+
+WAYS_TO_SAVE = {
+    "checkpoint": lambda path, x: sw.save(path / "c", {"x": x}),
+    "export": lambda path, x: sw.save(path / "c.safetensors", {"x": x}),
+    "background": lambda path, x: sw.save(path / "c", {"x": x}, background=True),
+    "npy": lambda path, x: sw.save_npy(path / "c", x),
+}
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("way", WAYS_TO_SAVE)
+@pytest.mark.parametrize("first", [Replicate(), Shard(0), Partial()], ids=str)
+def test_replicas_that_differ_are_refused(tmp_path, way, first):
+    x = sw.ones((5, 3), sw.init_mesh((2, 2)), [first, Replicate()])
+    with x.edit_local() as block:
+        block[-1, -1] = np.nextafter(block[-1, -1], 2 if sw.rank() == 3 else block[-1, -1])
+    with pytest.raises(ValueError, match=r"'x' is replicated, but its replicas on ranks [02] and 3 differ"):
+        WAYS_TO_SAVE[way](tmp_path, x)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.ranks(2)
+def test_replicas_are_compared_by_value_and_one_can_be_kept(tmp_path, mesh):
+    for dtype in (float, np.longdouble):
+        a = np.array([[1, np.nan, np.inf], [3, 4, 5]], dtype) / 3
+        sw.save_npy(tmp_path / "x", sw.from_local(np.asarray(a, order="CF"[sw.rank()]), mesh, shape=(2, 3)))
+        np.testing.assert_array_equal(np.load(tmp_path / "x.npy"), a)
+    x = sw.ones(3, mesh)
+    with x.edit_local() as block:
+        block += sw.rank()
+    sw.save(tmp_path / "c", {"x": x.reshard(None, sw.ProcessMesh([0]))})
+    assert_same(sw.load(tmp_path / "c", mesh)["x"], np.ones(3))
+
+
+@pytest.mark.ranks(3)
+def test_the_manuals_recipe_for_loading_data(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/checkpoints.md").read_text()
+    recipe = page.partition("## Loading data a rank at a time")[2].split("```")[1].removeprefix("python")
+    monkeypatch.chdir(tmp_path)
+    run = {"np": np, "sw": sw, "Shard": Shard, "mesh": sw.init_mesh()}
+    exec(recipe, run)
+    data, weight = np.load("samples.npy"), np.ones(4)
+    for step in range(3):
+        batch = data[np.random.default_rng([0, step]).integers(len(data), size=10)]
+        weight -= 0.1 * 2 * batch.T @ (batch @ weight) / len(batch)
+    assert_same(sw.load("run/trained", run["mesh"])["weight"], weight)
+
+
+def test_nested_placements_look_at_each_name_once(tmp_path):
+    def calls(count):
+        state = {f"layer{index}": {"w": np.ones(1)} for index in range(count)}
+        sw.save(tmp_path / "c.safetensors", state)
+        profile, placements = cProfile.Profile(), {name: {"w": [Shard(0)]} for name in state}
+        profile.runcall(sw.load, tmp_path / "c.safetensors", sw.init_mesh(), placements, only=[])
+        return pstats.Stats(profile).total_calls
+
+    assert calls(400) < 11 * calls(40)

@@ -11,7 +11,8 @@ from safetensors.numpy import load_file, save_file
 
 import shardwise as sw
 from shardwise import Shard
-from shardwise.io import FormatError, stored
+from shardwise.io import FormatError, single_file, stored
+from shardwise.io.pages import PAGE_BYTES
 from tests.io.test_checkpoints import DTYPES, on_first_rank
 from tests.support import all_layouts, assert_same, distribute, sample, world_meshes
 
@@ -84,6 +85,11 @@ def npy_bytes(array, version=None):
     return file.getvalue()
 
 
+def npy_with_shape(text):
+    header = f"{{'descr': '<f8', 'fortran_order': False, 'shape': {text}}}".encode()
+    return b"\x93NUMPY\x01\x00" + len(header).to_bytes(2, "little") + header
+
+
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("shape", [(), (0, 2), (5,), (2, 5, 3), (3, 40_000)])
 def test_save_npy_writes_numpys_bytes(tmp_path, shape):
@@ -125,8 +131,12 @@ def test_load_npy(tmp_path, mesh, array, version):
         (npy_bytes(np.ones(9)).replace(b"\x01", b"\x04", 1), "newer"),
         (b"1,2,3\n4,5,6\n", "not a .npy file"),
         (npy_bytes(np.array(["a"])), "numbers or bools"),
+        (b"\x93NUMPY\x02\x00\xff\xff\xff\xff{", "header claims 4294967295 bytes"),
+        (npy_with_shape(f"({10**6}, {10**6})"), "truncated"),
+        (npy_with_shape(f"(0, {10**30})"), "no array can have"),
+        (npy_with_shape("-" * 9000 + "1"), "corrupt"),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 def test_bad_npy(tmp_path, mesh, data, message):
     on_first_rank(lambda: (tmp_path / "x.npy").write_bytes(data))
@@ -163,3 +173,88 @@ def test_a_rank_reads_and_holds_only_its_part(tmp_path, mesh, monkeypatch, name)
     assert saving < 0.2 * x.local.nbytes
     assert x.local.nbytes <= loading < 1.5 * x.local.nbytes
     assert x.local.nbytes <= sum(reads) < 1.1 * x.local.nbytes
+
+
+def write_safetensors(path, entries, data):
+    header = json.dumps(entries).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + data)
+
+
+@pytest.mark.parametrize("name", ["m.safetensors", "m.safetensors.index.json"])
+def test_a_quantized_entry_hides_no_other(tmp_path, name):
+    entries = {
+        "scale": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]},
+        "w": {"dtype": "F8_E4M3", "shape": [2, 2], "data_offsets": [4, 8]},
+    }
+    write_safetensors(tmp_path / "m.safetensors", entries, np.float32(2.5).tobytes() + bytes(4))
+    index = {"weight_map": dict.fromkeys(entries, "m.safetensors")}
+    (tmp_path / "m.safetensors.index.json").write_text(json.dumps(index))
+    listed = {key: (info.shape, info.dtype.name) for key, info in sw.io.list_tensors(tmp_path / name).items()}
+    assert listed == {"scale": ((1,), "float32"), "w": ((2, 2), "float8_e4m3fn")}
+    assert_same(sw.load(tmp_path / name, sw.init_mesh(), only=["scale"])["scale"], np.float32([2.5]))
+    with pytest.raises(FormatError, match=r"'w' has dtype float8_e4m3fn.*`only`"):
+        sw.load(tmp_path / name, sw.init_mesh())
+
+
+@pytest.mark.parametrize("shape", [[0, 2**62], [0] * 70])
+def test_an_empty_entry_of_an_impossible_shape(tmp_path, shape):
+    entries = {"w": {"dtype": "F32", "shape": shape, "data_offsets": [0, 0]}}
+    write_safetensors(tmp_path / "m.safetensors", entries, b"")
+    with pytest.raises(FormatError, match="corrupt"):
+        sw.load(tmp_path, sw.init_mesh())
+
+
+def record_pages(monkeypatch):
+    pages = set()
+
+    def write_at(path, pieces):
+        for offset, data in pieces:
+            pages.update(range(offset // PAGE_BYTES, -(-(offset + len(data)) // PAGE_BYTES)))
+        stored.write_at(path, pieces)
+
+    monkeypatch.setattr(single_file, "write_at", write_at)
+    return pages
+
+
+def assert_one_writer_a_page(pages, path):
+    count = -(-path.stat().st_size // PAGE_BYTES)
+    # Rank 0 also writes the header.
+    mine = np.isin(np.arange(count), [*pages, *([] if sw.rank() else [0])]).astype(int)
+    writers = sw.from_local(mine, sw.init_mesh(), [sw.Partial()], shape=(count,))
+    np.testing.assert_array_equal(writers.numpy(), 1)
+    pages.clear()
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("shape", [(7,), (40_001,), (5, 35_003), (3, 3, 3, 2_001)])
+def test_no_two_ranks_write_one_page_of_a_npy_file(tmp_path, monkeypatch, shape):
+    array, pages = sample(shape, np.int64), record_pages(monkeypatch)
+    layouts = [layout for mesh in world_meshes() for layout in all_layouts(mesh, array.ndim)]
+    for layout in layouts[:: len(shape)]:
+        sw.save_npy(tmp_path / "x", distribute(array, layout))
+        assert (tmp_path / "x.npy").read_bytes() == npy_bytes(array)
+        assert_one_writer_a_page(pages, tmp_path / "x.npy")
+
+
+@pytest.mark.ranks(4)
+def test_no_two_ranks_write_one_page_of_an_export(tmp_path, monkeypatch):
+    rng, pages, arrays, state = np.random.default_rng(0), record_pages(monkeypatch), {}, {}
+    meshes = [*world_meshes(), sw.ProcessMesh([3, 1]), sw.ProcessMesh([2])]
+    for name in map(str, range(40)):
+        shape = [(), (0, 3), (3,), (9, 1_001), (2, 33_001), (16_384,)][rng.integers(6)]
+        arrays[name] = sample(shape, rng.choice(["f4", "f8", "i2"]), seed=int(name))
+        layouts = list(all_layouts(meshes[rng.integers(len(meshes))], len(shape)))
+        state[name] = distribute(arrays[name], layouts[rng.integers(len(layouts))])
+    sw.save(tmp_path / "m.safetensors", state)
+    assert_one_writer_a_page(pages, tmp_path / "m.safetensors")
+    for name, array in load_file(tmp_path / "m.safetensors").items():
+        assert_same(state[name], array)
+
+
+@pytest.mark.ranks(3)
+def test_a_block_of_rows_sends_less_than_a_page(tmp_path, mesh):
+    x = sw.ones((300, 1001), mesh, [Shard(0)])
+    with sw.comm_log() as log:
+        sw.save_npy(tmp_path / "x", x)
+    assert log.counts == {"all_to_all": 1}
+    assert log.events[0].bytes_received <= PAGE_BYTES + 16
