@@ -13,7 +13,7 @@ import shardwise as sw
 from shardwise import DistTensor, ProcessMesh, nn
 from shardwise.examples.language.command import main
 from shardwise.examples.language.decoder import Config, Decoder, Source
-from shardwise.examples.language.pretrained import require_settings
+from shardwise.examples.language.settings import require_settings
 
 _LAYERS = {
     "ln_1": ["attention_norm"],
@@ -24,6 +24,11 @@ _LAYERS = {
     "mlp.c_fc": ["mlp.up"],
     "mlp.c_proj": ["mlp.down"],
 }
+
+
+def _aliased(published: Mapping[str, Any], key: str, alias: str) -> Any:
+    """Where both are given, transformers takes the name that all its models share."""
+    return published.get(alias, published.get(key)) or published[key]
 
 
 class MLP(nn.Module):
@@ -38,6 +43,13 @@ class MLP(nn.Module):
 class GPT2(Decoder):
     model_type, default_model, prefix = "gpt2", "distilbert/distilgpt2", "transformer."
     norm_layer, mlp_layer, has_bias = nn.LayerNorm, MLP, True
+    table = "wte.weight"
+    inert_settings = (
+        *("n_ctx", "n_special", "predict_special_tokens", "output_past", "reorder_and_upcast_attn"),
+        *(f"summary_{key}" for key in ("type", "use_proj", "activation", "proj_to_labels", "first_dropout")),
+        "add_cross_attention",
+    )
+    inert_tensors = (".attn.bias", ".attn.masked_bias")
 
     @staticmethod
     def read_config(published: Mapping[str, Any]) -> Config:
@@ -46,24 +58,27 @@ class GPT2(Decoder):
             activation_function="gelu_new",
             scale_attn_weights=True,
             scale_attn_by_inverse_layer_idx=False,
-            tie_word_embeddings=True,
         )
+        width = _aliased(published, "n_embd", "hidden_size")
         return Config(
             vocabulary=published["vocab_size"],
-            width=published["n_embd"],
-            layers=published["n_layer"],
-            heads=published["n_head"],
-            hidden=published.get("n_inner") or 4 * published["n_embd"],
-            context=published["n_positions"],
+            width=width,
+            layers=_aliased(published, "n_layer", "num_hidden_layers"),
+            heads=_aliased(published, "n_head", "num_attention_heads"),
+            hidden=published.get("n_inner") or 4 * width,
+            context=_aliased(published, "n_positions", "max_position_embeddings"),
             eps=published.get("layer_norm_epsilon", 1e-5),
+            tied=published.get("tie_word_embeddings", True),
             embedding_dropout=published.get("embd_pdrop", 0.1),
             attention_dropout=published.get("attn_pdrop", 0.1),
             residual_dropout=published.get("resid_pdrop", 0.1),
         )
 
     def sources(self) -> Iterator[Source]:
-        yield Source("wte.weight", ["tokens.weight"])
+        yield Source(self.table, ["tokens.weight"])
         yield Source("wpe.weight", ["positions.weight"])
+        if not self.config.tied:
+            yield Source("lm_head.weight", ["head.weight"])
         for kind in ("weight", "bias"):
             yield Source(f"ln_f.{kind}", [f"norm.{kind}"])
             for block in range(self.config.layers):

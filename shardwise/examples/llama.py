@@ -11,9 +11,10 @@ from typing import Any
 
 import shardwise as sw
 from shardwise import DistTensor, ProcessMesh, nn
+from shardwise.errors import ArgumentError
 from shardwise.examples.language.command import main
 from shardwise.examples.language.decoder import Config, Decoder, Source
-from shardwise.examples.language.pretrained import require_settings
+from shardwise.examples.language.settings import require_settings, warn_ignored
 
 _LAYERS = {
     "input_layernorm": "attention_norm",
@@ -26,6 +27,21 @@ _LAYERS = {
     "mlp.up_proj": "mlp.up",
     "mlp.down_proj": "mlp.down",
 }
+
+
+def _rotary_base(published: Mapping[str, Any]) -> float:
+    """transformers has kept it in three places over the years, and reads them in this order."""
+    scaling, parameters = published.get("rope_scaling"), published.get("rope_parameters")
+    name, rotary = ("rope_scaling", scaling) if scaling else ("rope_parameters", parameters or {})
+    if rotary.get("rope_type", rotary.get("type", None if scaling else "default")) != "default":
+        raise ArgumentError(
+            f"its {name} is {rotary!r}, but this example supports only the rope_type 'default'"
+        )
+    warn_ignored("config.json", name, rotary.keys() - {"rope_type", "type", "rope_theta"})
+    base = rotary.get("rope_theta", published.get("rope_theta", 10000.0))
+    if not isinstance(base, int | float) or not base > 0:
+        raise ArgumentError(f"its rope_theta is {base!r}, which is not a positive number")
+    return base
 
 
 class GatedMLP(nn.Module):
@@ -41,14 +57,14 @@ class GatedMLP(nn.Module):
 class Llama(Decoder):
     model_type, default_model, prefix = "llama", "HuggingFaceTB/SmolLM2-135M-Instruct", "model."
     norm_layer, mlp_layer, has_bias = nn.RMSNorm, GatedMLP, False
+    table = "embed_tokens.weight"
+    inert_settings = ("pretraining_tp", "is_llama_config", "rope_interleaved")
+    inert_tensors = ("rotary_emb.inv_freq",)
 
     @staticmethod
     def read_config(published: Mapping[str, Any]) -> Config:
-        rotary = published.get("rope_parameters") or published
-        require_settings(rotary, rope_type="default")
-        require_settings(
-            published, hidden_act="silu", attention_bias=False, mlp_bias=False, rope_scaling=None
-        )
+        require_settings(published, hidden_act="silu", attention_bias=False, mlp_bias=False)
+        ids, padding = range(-published["vocab_size"], published["vocab_size"]), published.get("pad_token_id")
         return Config(
             vocabulary=published["vocab_size"],
             width=published["hidden_size"],
@@ -58,14 +74,15 @@ class Llama(Decoder):
             context=published["max_position_embeddings"],
             kv_heads=published.get("num_key_value_heads"),
             head_size=published.get("head_dim"),
-            rotary_base=rotary.get("rope_theta", 10000.0),
+            rotary_base=_rotary_base(published),
             eps=published.get("rms_norm_eps", 1e-6),
             tied=published.get("tie_word_embeddings", False),
-            attention_dropout=published.get("attention_dropout", 0.0),
+            attention_dropout=published.get("attention_dropout") or 0.0,
+            padding_token=padding % published["vocab_size"] if padding in ids else None,
         )
 
     def sources(self) -> Iterator[Source]:
-        yield Source("embed_tokens.weight", ["tokens.weight"])
+        yield Source(self.table, ["tokens.weight"])
         yield Source("norm.weight", ["norm.weight"])
         if not self.config.tied:
             yield Source("lm_head.weight", ["head.weight"])

@@ -33,6 +33,10 @@ class Config:
     attention_dropout: float = 0.0
     residual_dropout: float = 0.0
     end_tokens: tuple[int, ...] = ()
+    padding_token: int | None = None
+    """Looking it up gives the table no gradient."""
+    window: int | None = None
+    """Beyond this many tokens, transformers forgets the earliest while it generates."""
 
 
 class Source(NamedTuple):
@@ -63,9 +67,15 @@ class Decoder(nn.Module):
     default_model: ClassVar[str]
     prefix: ClassVar[str]
     """What some published files put before their tensors' names."""
+    table: ClassVar[str] = ""
+    """The published name of the token embeddings."""
     norm_layer: ClassVar[Callable[..., nn.Module]]
     mlp_layer: ClassVar[Callable[..., nn.Module]]
     has_bias: ClassVar[bool]
+    inert_settings: ClassVar[tuple[str, ...]] = ()
+    """Keys of config.json that change no result."""
+    inert_tensors: ClassVar[tuple[str, ...]] = ()
+    """How the names end of stored tensors that only repeat what the code computes."""
 
     recomputes = False
     """Whether each block's activations are computed again in `backward`, and not kept."""
@@ -103,7 +113,7 @@ class Decoder(nn.Module):
 
     @staticmethod
     def read_config(published: Mapping[str, Any]) -> Config:
-        """From the contents of a Hugging Face config.json."""
+        """From the contents of a Hugging Face config.json. Keys that it never looks up are warned of."""
         raise NotImplementedError
 
     def sources(self) -> Iterator[Source]:
@@ -129,7 +139,10 @@ class Decoder(nn.Module):
         return nn.Pipeline([(mesh, partial(_in_turn, [step for _, step in run])) for mesh, run in stages])
 
     def _embed(self, ids: Any, positions: np.ndarray) -> DistTensor:
-        x = self.tokens(ids)
+        x: Any = self.tokens(ids)
+        if self.config.padding_token is not None and x.requires_grad:
+            ids = ids if isinstance(ids, DistTensor) else np.asarray(ids)
+            x = np.where((ids == self.config.padding_token)[..., None], x.detach(), x)
         return self.dropout(x if self.positions is None else x + self.positions(positions))
 
     def _transform(self, x: DistTensor, blocks: list[Block], positions: np.ndarray, cache: Any) -> DistTensor:

@@ -21,6 +21,11 @@ def generate(
             f"a prompt of {len(prompt)} tokens and {count} more do not fit: "
             f"the prompt needs at least one, and the model takes {model.config.context} in all"
         )
+    if (window := model.config.window) and len(prompt) + count > window:
+        raise ArgumentError(
+            f"the model has a sliding_window or attention_chunk_size of {window}, which this example does "
+            f"not implement; keep the prompt and the new tokens within {window}"
+        )
     if not temperature >= 0:
         raise ArgumentError(f"the temperature cannot be {temperature}")
     rng, cache, ids = np.random.default_rng(seed), nn.KeyValueCache(len(prompt) + count), list(prompt)
