@@ -64,7 +64,6 @@ class Llama(Decoder):
     @staticmethod
     def read_config(published: Mapping[str, Any]) -> Config:
         require_settings(published, hidden_act="silu", attention_bias=False, mlp_bias=False)
-        ids, padding = range(-published["vocab_size"], published["vocab_size"]), published.get("pad_token_id")
         return Config(
             vocabulary=published["vocab_size"],
             width=published["hidden_size"],
@@ -78,7 +77,7 @@ class Llama(Decoder):
             eps=published.get("rms_norm_eps", 1e-6),
             tied=published.get("tie_word_embeddings", False),
             attention_dropout=published.get("attention_dropout") or 0.0,
-            padding_token=padding % published["vocab_size"] if padding in ids else None,
+            padding_token=published.get("pad_token_id"),
         )
 
     def sources(self) -> Iterator[Source]:

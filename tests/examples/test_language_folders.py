@@ -47,6 +47,8 @@ def assert_logits(model, weights):
         ({"is_causal": False}, {}, "is_causal"),
         ({"transformers_weights": "other.safetensors"}, {}, "transformers_weights"),
         ({"tie_word_embeddings": "false"}, {}, "'false' for tied"),
+        ({"vocab_size": "23"}, {}, "'23' for vocabulary"),
+        ({"hidden_size": 12.0}, {}, "12.0 for width"),
         ({"eos_token_id": "</s>"}, {}, "eos_token_id"),
         ({}, {QUERY: LLAMA[QUERY].astype(np.int8)}, "q_proj.weight has dtype int8"),
         ({}, {QUERY: LLAMA[QUERY].T.copy()}, r"q_proj.weight has shape \(12, 36\)"),
@@ -123,7 +125,7 @@ def test_gpt2_with_a_head_of_its_own_and_the_names_that_all_models_share(folder)
 @pytest.mark.ranks(2)
 def test_looking_up_the_padding_token_gives_no_gradient(folder):
     gradients, counts, padding = [], [], int(TOKENS[0, 0])
-    for settings in ({}, {"pad_token_id": padding}):
+    for settings in ({}, {"pad_token_id": padding - 23}):
         model = load(folder, settings)
         with sw.comm_log() as log:
             sw.cross_entropy(model(TOKENS[:, :-1]), TOKENS[:, 1:]).backward()
@@ -169,3 +171,6 @@ def test_a_tokenizer_neither_truncates_nor_pads(folder):
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer, ensure_ascii=False), encoding="utf-8-sig")
     for count in (3, 1000):
         assert Tokenizer(folder).encode("é " * count) == [1] * count
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer | {"pre_tokenizer": {"type": "Unheard"}}))
+    with pytest.raises(sw.io.FormatError, match="cannot read the tokenizer"):
+        Tokenizer(folder)

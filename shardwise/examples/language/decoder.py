@@ -34,7 +34,7 @@ class Config:
     residual_dropout: float = 0.0
     end_tokens: tuple[int, ...] = ()
     padding_token: int | None = None
-    """Looking it up gives the table no gradient."""
+    """Looking it up gives the table no gradient. A negative one counts from the end."""
     window: int | None = None
     """Beyond this many tokens, transformers forgets the earliest while it generates."""
 
@@ -140,9 +140,10 @@ class Decoder(nn.Module):
 
     def _embed(self, ids: Any, positions: np.ndarray) -> DistTensor:
         x: Any = self.tokens(ids)
-        if self.config.padding_token is not None and x.requires_grad:
+        if (padding := self.config.padding_token) is not None and x.requires_grad:
+            padding += self.config.vocabulary * (padding < 0)
             ids = ids if isinstance(ids, DistTensor) else np.asarray(ids)
-            x = np.where((ids == self.config.padding_token)[..., None], x.detach(), x)
+            x = np.where((ids == padding)[..., None], x.detach(), x)
         return self.dropout(x if self.positions is None else x + self.positions(positions))
 
     def _transform(self, x: DistTensor, blocks: list[Block], positions: np.ndarray, cache: Any) -> DistTensor:

@@ -60,9 +60,9 @@ class Tokenizer:
             # A file keeps the lengths of the last batch that it encoded. transformers drops them too.
             published = json.loads(path.read_bytes()) | {"truncation": None, "padding": None}
             loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(published))
+            self._codec = loaded.compile() if hasattr(loaded, "compile") else loaded
         except Exception as error:  # Before 1.0, the library raises no narrower class.
             raise FormatError(f"cannot read the tokenizer {path}: {error}") from None
-        self._codec = loaded.compile() if hasattr(loaded, "compile") else loaded
 
     def encode(self, text: str) -> list[int]:
         return list(self._codec.encode(text).ids)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 from shardwise.errors import ArgumentError
 from shardwise.examples.language.decoder import Config, Decoder
@@ -88,7 +88,7 @@ def read_settings(family: type[Decoder], folder: Path) -> Config:
             end_tokens=_end_tokens(published),
             window=published.get("sliding_window") or published.get("attention_chunk_size"),
         )
-        _require_numbers(config)
+        _require_types(config)
     if (path := folder / "generation_config.json").exists():
         with _reading(path) as generation:
             config = replace(config, end_tokens=_end_tokens(generation))
@@ -123,8 +123,12 @@ def _end_tokens(settings: Settings) -> tuple[int, ...]:
     return ends
 
 
-def _require_numbers(config: Config) -> None:
-    """A quoted "false" would count as true."""
-    for name, value in vars(config).items():
-        if not isinstance(value, int | float | tuple | None):
-            raise ArgumentError(f"it gives {value!r} for {name}, where a number, true or false belongs")
+def _require_types(config: Config) -> None:
+    """Say which value is wrong before it fails somewhere else; a quoted "false" would even count as true."""
+    for name, kind in get_type_hints(Config).items():
+        value, takes_floats = getattr(config, name), float in (kind, *get_args(kind))
+        kinds = kind | int if takes_floats else int | None if kind is bool else kind
+        if name != "end_tokens" and not isinstance(value, kinds):
+            raise ArgumentError(
+                f"it gives {value!r} for {name}, which takes {getattr(kind, '__name__', kind)}"
+            )
