@@ -65,11 +65,15 @@ def page():
     for key, handler in HANDLERS.items():
         if isinstance(key, np.ufunc) and key.signature is None:
             ufuncs += [key] if getattr(np, key.__name__, None) is key else []
-        elif not isinstance(key, str):
+        else:
             module = getattr(handler, "func", handler).__module__
-            families.setdefault(module.rpartition(".")[2], []).append(numpy_name(key))
+            families.setdefault(module.split(".")[2], []).append(numpy_name(key))
     public = {name: getattr(sw, name) for name in sw.__all__}
-    own = {name: f for name, f in public.items() if inspect.isfunction(f) and ".ops." in f.__module__}
+    own = {
+        name: f
+        for name, f in public.items()
+        if inspect.isfunction(f) and (".ops." in f.__module__ or f is sw.reshard)
+    }
     return TEMPLATE.format(
         functions="\n".join(f"| {family} | {listed(names)} |" for family, names in sorted(families.items())),
         smooth=listed(ufunc.__name__ for ufunc in ufuncs if ufunc_op(ufunc).gradient),

@@ -3,7 +3,6 @@
 from shardwise import io, nn, optim, rules, testing
 from shardwise.backend.buffers import release_memory
 from shardwise.backend.dtypes import bfloat16
-from shardwise.comm.log import comm_log
 from shardwise.comm.settings import configure
 from shardwise.comm.world import init, init_mesh, rank, world_size
 from shardwise.errors import FallbackWarning, ShardwiseError
@@ -33,7 +32,7 @@ from shardwise.ops.nn.loss import cross_entropy
 from shardwise.ops.nn.norms import layer_norm, rms_norm
 from shardwise.runtime.dispatch import define_op
 from shardwise.runtime.distribute import from_local, shard_tensor
-from shardwise.runtime.mode import no_grad, no_implicit_comm
+from shardwise.runtime.mode import comm_log, no_grad, no_implicit_comm
 from shardwise.runtime.moves import reshard
 from shardwise.runtime.profiler import profile
 from shardwise.runtime.tensor import DistTensor

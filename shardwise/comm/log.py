@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
 
@@ -79,7 +80,13 @@ def user_frame() -> FrameType:
     return frame
 
 
+made_at: ContextVar[str] = ContextVar("made_at", default="")
+"""While an op that was put off runs, the line that called it."""
+
+
 def user_source() -> str:
+    if source := made_at.get():
+        return source
     frame = user_frame()
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 

@@ -1,4 +1,4 @@
-"""Whole programs: tracing, rewrite passes, replay, and planning layouts from shapes alone."""
+"""Whole programs: recording ops, rewriting and running them, and planning layouts from shapes alone."""
 
 from shardwise.graph.planning.completion import annotate, complete
 from shardwise.graph.planning.dry_run import shapes_only

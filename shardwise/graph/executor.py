@@ -2,69 +2,96 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
+import numpy as np
+
 from shardwise.backend import buffers
-from shardwise.comm import timeline
+from shardwise.comm.log import made_at
 from shardwise.graph.program import Node, Program, Value
-from shardwise.runtime.call import OVERWRITTEN_FROM_BYTES
 
 
 class Executor:
-    """A function from the inputs' blocks to the outputs'. It has no other effects than its transfers."""
+    """Its memory is a list. The first `size` entries are the caller's, with the inputs at their `places`.
 
-    def __init__(self, program: Program) -> None:
+    Those at `results` are empty.
+    """
+
+    def __init__(
+        self, program: Program, places: Mapping[Any, int], size: int, results: Iterable[int] = ()
+    ) -> None:
         self.program = program
-        self._places = {value: place for place, value in enumerate(program.inputs)}
-        self._blank: list[Any] = [None] * len(program.inputs)
+        self._places: dict[Any, int] = {**places, None: size}
+        self._size = size + 1
         self._steps = [self._step(node, ending) for node, ending in reversed(program.last_uses().items())]
-        self._outputs = [self._places[value] for value in program.outputs]
-        self._rest = self._blank[len(program.inputs) :]
+        self._rest = [None] * (self._size - size)
+        self._errors = {node.context.errors for node in program.nodes}
+        used = {self._places[operand] for node in program.nodes for operand in node.operands}
+        kept = used | {self._places[value] for value in program.outputs} | set(results)
+        self._unread = [place for place in range(size) if place not in kept]
+        self.outputs = [self._places[value] for value in program.outputs]
+        """Where the results lie after a run."""
 
-    def __call__(self, blocks: list[Any]) -> list[Any]:
-        """`blocks` becomes the working memory: an input that nothing else holds may be overwritten."""
-        blocks += self._rest
-        is_timed = bool(timeline.recordings)
-        for call, fetch, attrs, spare, out, dead, source in self._steps:
-            if call.direct is not None and not spare and not is_timed:
-                blocks[out[0]] = call.direct(*fetch(blocks), **attrs)
-            else:
-                donated = [
-                    i for i, at in spare if blocks[at] is not None and buffers.is_exclusive(blocks, at)
-                ]
-                blocks[out[0] : out[1]] = call.run(list(fetch(blocks)), attrs, donated, source)
-            for place in dead:
-                blocks[place] = None
-        return self.outputs(blocks)
+    def run(self, memory: list[Any], errors: Any, sources: Sequence[str] | None) -> None:
+        """An input that nothing else holds may be overwritten.
 
-    def outputs(self, blocks: list[Any]) -> list[Any]:
-        """None for what a run that failed did not reach."""
-        return [blocks[place] for place in self._outputs]
+        `errors` is NumPy's present way with floating-point errors. `sources` are the lines of this run's
+        ops, while a log or profile needs them; else those of the first run serve.
+        """
+        memory += self._rest
+        for place in self._unread:
+            memory[place] = None
+        node = None
+        try:
+            if sources is None and len(self._errors) == 1 and errors in self._errors:
+                for node, call, fetch, spare, out, dead in self._steps:
+                    if call.direct is None or spare:
+                        memory[out] = _run(node, fetch, spare, memory, node.context.source)
+                    else:
+                        memory[out] = call.direct(*fetch(memory))
+                    for place in dead:
+                        memory[place] = None
+                return
+            for node, _, fetch, spare, out, dead in self._steps:
+                source = sources[node.context.position] if sources else node.context.source
+                with np.errstate(**dict(node.context.errors or ())):
+                    memory[out] = _run(node, fetch, spare, memory, source)
+                for place in dead:
+                    memory[place] = None
+        except Exception as error:
+            assert node is not None
+            error.add_note(f"It arose in {node.call.label}, which was called at {node.context.source}.")
+            raise
 
     def _step(self, node: Node, ending: list[Value]) -> tuple[Any, ...]:
-        places = [self._places[o] if type(o) is Value else self._new_place(o) for o in node.operands]
-        first = len(self._blank)
-        self._places.update({value: self._new_place(None) for value in node.outputs})
+        places = [self._places[operand] for operand in node.operands]
+        first, self._size = self._size, self._size + len(node.outputs)
+        self._places.update({value: at for at, value in enumerate(node.outputs, first) if value})
         spare = [(index, places[index]) for index in reusable(node, ending)]
-        dead = [self._places[value] for value in ending]
-        return node.call, _fetcher(places), node.attrs, spare, (first, len(self._blank)), dead, node.source
+        out = first if node.call.has_one_output else slice(first, self._size)
+        return node, node.call, _fetcher(places), spare, out, [self._places[value] for value in ending]
 
-    def _new_place(self, content: Any) -> int:
-        self._blank.append(content)
-        return len(self._blank) - 1
+
+def _run(node: Node, fetch: Any, spare: list[tuple[int, int]], memory: list[Any], source: str) -> Any:
+    donated = [i for i, at in spare if memory[at] is not None and buffers.is_exclusive(memory, at)]
+    token = made_at.set(source)
+    try:
+        return node.call.run(list(fetch(memory)), donated)
+    finally:
+        made_at.reset(token)
 
 
 def reusable(node: Node, ending: list[Value]) -> list[int]:
     """The operands whose memory the op may take over, given the values that it is the last to read."""
     call = node.call
-    dying = [index for index, o in enumerate(node.operands) if type(o) is Value and o in ending]
+    if not call.reuses_memory:
+        return []
+    dying = [index for index, operand in enumerate(node.operands) if operand in ending]
     if call.op.overwrites:
         return [i for i in dying if i in call.op.overwrites and node.inputs.count(node.operands[i]) == 1]
-    if call.op.takes_out and call.output.nbytes >= OVERWRITTEN_FROM_BYTES:
-        return [index for index in dying if call.ready[index] is call.output]
-    return []
+    return [index for index in dying if call.ready[index] is call.output]
 
 
 def _fetcher(places: list[int]) -> Callable[[list[Any]], Any]:

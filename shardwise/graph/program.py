@@ -1,32 +1,28 @@
-"""A traced program: a straight line of ops on values whose specs are all known."""
+"""A recorded program: a straight line of ops on values whose specs are all known."""
 
 from __future__ import annotations
 
 import copy
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from shardwise.comm.plan import Transfer, plan_transfer
-from shardwise.errors import UsageError
 from shardwise.layout import DistAttr, TensorSpec
 from shardwise.ops.linalg.matmul import fused_op
 from shardwise.rules import Signature
 from shardwise.runtime.call import Call
 from shardwise.runtime.cost import ELEMENTWISE, STRIDED_VIEW, Cost
-from shardwise.runtime.moves import reshard_op
-from shardwise.runtime.op import OPS, Op
-
-NO_DATA = (
-    "this tensor has a shape but no data, because it was made under sw.shapes_only() or by a function "
-    "that was traced and never run; it can be passed to sw.explain, sw.complete and sw.auto_shard"
-)
+from shardwise.runtime.dispatch import reshard_op
+from shardwise.runtime.op import Op
 
 
 class Value:
-    """A tensor in a program. While a function is traced, it is the tensor's block."""
+    """A tensor in a program."""
 
     __slots__ = ("is_parameter", "spec")
 
@@ -39,26 +35,40 @@ class Value:
         """The spec, without the layout that a fully sharded parameter is gathered to."""
         return self.spec.with_attr(self.spec.attr)
 
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(name) if name.startswith("__") else UsageError(NO_DATA)
 
-    def __array__(self, *_: Any, **__: Any) -> Any:
-        raise UsageError(NO_DATA)
+class Number:
+    """A scalar operand. Its value is an input of each run."""
 
-    __getitem__ = __array__
+    __slots__ = ("dtype",)
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self.dtype = dtype
+
+
+class Context(NamedTuple):
+    """Where and how an op was called."""
+
+    source: str
+    position: int = 0
+    """Among the ops that were recorded."""
+    errors: tuple[tuple[str, str], ...] | None = None
+    """What `np.geterr` gave."""
+    is_recomputed: bool = False
+    """Whether the op runs twice on purpose, so that its result need not be kept in between."""
 
 
 @dataclass(eq=False)
 class Node:
-    """One op. An operand is a Value, a scalar or None; an absent output is None."""
+    """One op. An operand is a Value, a Number or None; an absent output is None."""
 
     call: Call
     operands: tuple[Any, ...]
-    attrs: dict[str, Any]
     outputs: tuple[Any, ...]
-    source: str
-    is_recomputed: bool = False
-    """Whether the op runs twice on purpose, so that its result need not be kept in between."""
+    context: Context
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return self.call.attrs
 
     @property
     def name(self) -> str:
@@ -83,6 +93,11 @@ class Node:
     def is_reshard(self) -> bool:
         return self.call.op.name == "reshard"
 
+    def reading(self, renamed: dict[Value, Value]) -> Node:
+        if not any(operand in renamed for operand in self.operands):
+            return self
+        return Node(self.call, tuple([renamed.get(o, o) for o in self.operands]), self.outputs, self.context)
+
     def signature(self) -> Signature:
         shapes = [None if spec is None else spec.shape for spec in self.call.inputs]
         return self.call.op.rule.signature(shapes, self.attrs)
@@ -90,12 +105,11 @@ class Node:
 
 @dataclass(eq=False)
 class Program:
-    """`inputs` and `outputs` include what the function reads and leaves behind besides its arguments."""
-
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
-    names: dict[Value, str] = field(default_factory=dict)
+    is_agreed: bool = False
+    """Whether the ranks have made sure that they all run this very program."""
 
     @property
     def op_counts(self) -> Counter[str]:
@@ -105,6 +119,10 @@ class Program:
     def with_nodes(self, nodes: list[Node], renamed: dict[Value, Value] | None = None) -> Program:
         outputs = [(renamed or {}).get(value, value) for value in self.outputs]
         return replace(self, nodes=nodes, outputs=outputs)
+
+    def with_values(self, renamed: dict[Value, Value]) -> Program:
+        """Reading other values in the place of some."""
+        return self.with_nodes([node.reading(renamed) for node in self.nodes], renamed)
 
     def producers(self) -> dict[Value, Node]:
         return {value: node for node in self.nodes for value in node.results}
@@ -132,16 +150,18 @@ class Program:
         labels = {value: f"%{number}" for number, value in enumerate(values)}
 
         def listed(operands: Sequence[Any]) -> list[str]:
-            return [labels[operand] if type(operand) is Value else str(operand) for operand in operands]
+            return [labels[operand] if type(operand) is Value else "number" for operand in operands]
 
-        lines = [f"{labels[v]} = {self.names.get(v, 'input')} : {v.spec}" for v in self.inputs]
+        lines = [
+            f"{labels[v]} = {'parameter' if v.is_parameter else 'input'} : {v.spec}" for v in self.inputs
+        ]
         for node in self.nodes:
             moves = [text for _, transfer in node.call.transfers for text in _described(transfer)]
             arguments = ", ".join(listed([o for o in node.operands if o is not None]) + _options(node))
             lines.append(
                 f"{', '.join(listed(node.results))} = {node.name}({arguments})"
                 f" : {', '.join(str(value.spec) for value in node.results)}"
-                f"  # {'; '.join([node.source, *moves])}"
+                f"  # {'; '.join([node.context.source, *moves])}"
             )
         return "\n".join([*lines, f"return {', '.join(listed(self.outputs))}"])
 
@@ -175,46 +195,38 @@ def internal_op(name: str, kernel: Callable[..., Any], cost: Cost = ELEMENTWISE)
 _operand_reshard = internal_op("reshard", lambda block, cause: block, STRIDED_VIEW)
 
 
-def local_node(
-    op: Op, operands: Sequence[Value], specs: Sequence[TensorSpec], source: str, **attrs: Any
-) -> Node:
-    given = tuple(operand.spec for operand in operands)
-    call = Call(op, op.name, given, given, (), tuple(specs))
-    return Node(call, tuple(operands), attrs, tuple(map(Value, specs)), source)
-
-
-def reshard_node(value: Value, given: TensorSpec, layout: DistAttr, cause: str, source: str) -> Node:
+def reshard_node(value: Value, given: TensorSpec, layout: DistAttr, cause: str, context: Context) -> Node:
     call = _reshard_call(given, layout, cause)
-    return Node(call, (value,), {"cause": cause}, (Value(call.output),), source)
+    return Node(call, (value,), (Value(call.output),), context)
 
 
 @lru_cache(maxsize=4096)
 def _reshard_call(given: TensorSpec, layout: DistAttr, cause: str) -> Call:
-    result = given.with_attr(layout)
-    transfers = () if layout is given.attr else ((0, Transfer(given.with_attr(given.attr), layout)),)
-    return Call(_operand_reshard, cause, (given,), (result,), transfers, (result,))
+    return _operand_reshard.make_call([given], layout, {"cause": cause})
 
 
-def expand(call: Call, operands: Sequence[Any], attrs: dict[str, Any], source: str) -> list[Node]:
-    """The nodes of a call: a reshard for each operand that moves, so that passes see it, and then the op."""
+def moved_operands(call: Call) -> list[tuple[int, Transfer]]:
+    """The transfers that are reshards of their own in a program, so that passes see them."""
+    return [] if call.op.name == "reshard" or call.op.exchange else list(call.transfers)
+
+
+def expand(call: Call, operands: Sequence[Any], context: Context) -> list[Node]:
+    """The nodes of a call: a reshard for each operand that moves, and then the op."""
     nodes, operands = [], list(operands)
-    if call.transfers and call.op.name != "reshard" and not call.op.exchange:
-        for index, transfer in call.transfers:
-            given = call.inputs[index]
-            assert given is not None
-            nodes.append(reshard_node(operands[index], given, transfer.target, call.label, source))
-            operands[index] = nodes[-1].output
-        call = _without_transfers(call)
+    for index, transfer in moved_operands(call) if call.transfers else ():
+        given = call.inputs[index]
+        assert given is not None
+        nodes.append(reshard_node(operands[index], given, transfer.target, call.label, context))
+        operands[index] = nodes[-1].output
     outputs = tuple([spec and Value(spec) for spec in call.outputs])
-    return [*nodes, Node(call, tuple(operands), attrs, outputs, source)]
+    return [*nodes, Node(_without_transfers(call) if nodes else call, tuple(operands), outputs, context)]
 
 
-def op_nodes(name: str, operands: Sequence[Value], source: str, **attrs: Any) -> list[Node]:
-    """The nodes that calling the op `name` would have left in a trace."""
-    call = OPS[name].make_call([operand.stored for operand in operands], None, attrs)
-    return expand(call, operands, attrs, source)
+def op_nodes(op: Op, operands: Sequence[Value], context: Context, **attrs: Any) -> list[Node]:
+    """The nodes that calling the op would have recorded."""
+    return expand(op.make_call([operand.stored for operand in operands], None, attrs), operands, context)
 
 
 @lru_cache(maxsize=4096)
 def _without_transfers(call: Call) -> Call:
-    return Call(call.op, call.label, call.ready, call.ready, (), call.outputs)
+    return Call(call.op, call.attrs, call.ready, call.ready, (), call.outputs)

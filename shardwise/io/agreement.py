@@ -16,7 +16,7 @@ from shardwise.comm.plan import Message, Step, Transfer, plan_transfer
 from shardwise.comm.world import init_mesh, rank, world_size
 from shardwise.io import errors as file_errors
 from shardwise.layout import DistAttr, ProcessMesh, TensorSpec
-from shardwise.runtime.tensor import require_values
+from shardwise.runtime.mode import require_values
 
 PathLike = str | os.PathLike[str]
 

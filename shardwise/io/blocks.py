@@ -13,6 +13,7 @@ from shardwise.errors import ArgumentError
 from shardwise.io.agreement import Job, first_said, gathered
 from shardwise.io.stored import host_bytes
 from shardwise.layout import ProcessMesh, TensorSpec, parts
+from shardwise.runtime.access import spec_of
 from shardwise.runtime.tensor import DistTensor
 
 
@@ -32,7 +33,10 @@ def replicas_of(mesh: ProcessMesh, distinct: Sequence[int]) -> np.ndarray:
 
 def require_agreement(job: Job, tensors: Mapping[str, DistTensor], target: str = "") -> None:
     """Ranks that differ on the call would leave holes, and replicas that differ would lose all but one."""
-    mine = [target or f"the path {job.path}", *(f"{n!r}, {x._spec} on {x.mesh}" for n, x in tensors.items())]
+    mine = [
+        target or f"the path {job.path}",
+        *(f"{n!r}, {spec_of(x)} on {x.mesh}" for n, x in tensors.items()),
+    ]
     job.on_all(_compare_calls, mine, first_said(mine))
     replicas = {
         name: replicas_of(x.mesh, [*x.dist_attr.sharded_dims, *x.dist_attr.partial])

@@ -26,8 +26,9 @@ from shardwise.io.sources import STATE_KEY
 from shardwise.io.stored import checksums, checksums_length, host_bytes, replace_file, sync, write_at
 from shardwise.io.writer import PendingSave, Writer
 from shardwise.layout import ProcessMesh, TensorSpec
-from shardwise.runtime.dispatch import replicated
+from shardwise.runtime.access import block_of, spec_of
 from shardwise.runtime.moves import reduced
+from shardwise.runtime.operands import replicated
 from shardwise.runtime.tensor import DistTensor
 
 
@@ -85,10 +86,10 @@ def _write_checkpoint(
     with Writer(job, is_checkpoint=True, background=background) as writer:
         files = [shard_name(writer.generation, member) for member in writers]
         number = writers.index(rank()) if rank() in writers else -1
-        own = {e.key: tensors[e.key]._spec for e in entries.values() if number in e.shards}
+        own = {e.key: spec_of(tensors[e.key]) for e in entries.values() if number in e.shards}
         shard = job.attempt(_Shard, writer.folder / files[number], own) if own else None
         for key in dict.fromkeys(entry.key for entry in entries.values()):
-            block = reduced(tensors[key].detach(), "save")._block
+            block = block_of(reduced(tensors[key].detach(), "save"))
             if shard and key in own:
                 writer.do(shard.add, key, writer.bytes_of(block))
         if shard:
@@ -104,7 +105,7 @@ def _assign(tensors: dict[str, DistTensor]) -> tuple[dict[str, Entry], list[int]
         if id(tensor) in by_identity:
             continue
         dtype_code(name, stored_form((), tensor.dtype)[1])
-        cuts = cuts_of(tensor._spec)
+        cuts = cuts_of(spec_of(tensor))
         sizes = np.ravel(math.prod(np.ix_(*map(np.diff, cuts)))) * tensor.itemsize
         replicas = replicas_of(tensor.mesh, tensor.dist_attr.sharded_dims)
         chosen = replicas[loads[replicas].max(axis=1).argmin()]

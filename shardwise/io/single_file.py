@@ -13,6 +13,7 @@ from shardwise.io.staging import scratch_name
 from shardwise.io.stored import StoredArray, publish, sync, write_at
 from shardwise.io.writer import PendingSave, Writer, require_shared
 from shardwise.layout import DistAttr, TensorSpec
+from shardwise.runtime.access import block_of, spec_of
 from shardwise.runtime.moves import moved
 from shardwise.runtime.tensor import DistTensor
 
@@ -29,8 +30,8 @@ def write_file(
         job.on_first(_begin, staged, header)
         job.attempt(require_shared, staged)
         for offset, tensor in sorted(tensors, key=lambda placed: placed[0]):
-            tensor = moved(tensor.detach(), _in_long_runs(tensor._spec), "save")
-            spec, block = tensor._spec, tensor._block
+            tensor = moved(tensor.detach(), _in_long_runs(spec_of(tensor)), "save")
+            spec, block = spec_of(tensor), block_of(tensor)
             data = writer.bytes_of(block) if rank() in writers_of(spec) else None
             if pieces := pages.add(StoredArray(staged, offset, spec.shape, spec.dtype), spec, data):
                 writer.do(write_at, staged, pieces)

@@ -14,7 +14,8 @@ from shardwise.nn.module import Module
 from shardwise.ops.creation import zeros
 from shardwise.ops.nn.attention import attention
 from shardwise.ops.nn.positions import rotate, store_at
-from shardwise.runtime.dispatch import as_tensor, replicated
+from shardwise.runtime.access import assign
+from shardwise.runtime.operands import as_tensor, replicated
 from shardwise.runtime.tensor import DistTensor
 
 Angles = tuple[DistTensor, DistTensor]
@@ -67,7 +68,7 @@ class KeyValueCache:
             self._layers[layer] = [zeros(shape, q.mesh, attr, dtype=x.dtype, device=x.device) for x in new]
         positions, mask = self._step[model.mesh]
         for held, x in zip(self._layers[layer], new, strict=True):
-            held._become(store_at.consuming((0,), held, x.detach(), positions, layout=held.dist_attr))
+            assign(held, store_at(held, x.detach(), positions, layout=held.dist_attr, donate=(0,)))
         return *self._layers[layer], mask
 
 

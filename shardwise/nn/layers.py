@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.backend.dtypes import working_dtype
 from shardwise.errors import ArgumentError
 from shardwise.layout import ProcessMesh, Shape, as_shape
 from shardwise.nn.module import Module, tensors_of
@@ -20,6 +19,7 @@ from shardwise.ops.nn.embedding import embedding
 from shardwise.ops.nn.linear import linear
 from shardwise.ops.nn.norms import layer_norm, rms_norm
 from shardwise.ops.random import Generator
+from shardwise.runtime.access import assign, widen_gradient
 from shardwise.runtime.tensor import DistTensor
 
 # Ranks build the same layers in the same order, so they agree on this stream without talking.
@@ -56,7 +56,7 @@ class _Layer(Module):
             param: Any = None if shape is None else np.broadcast_to(zero, shape)
             if param is not None:
                 param.requires_grad = True
-                param._slot.grad_dtype = working_dtype(param.dtype)
+                widen_gradient(param)
             setattr(self, name, param)
         if not _unfilled:
             self._initialize(rng or _default_rng)
@@ -64,7 +64,7 @@ class _Layer(Module):
     def _initialize(self, rng: Generator) -> None:
         for name, param in tensors_of(self).items():
             where = {"mesh": param.mesh, "placements": param.dist_attr, "device": param.device}
-            param._become(astype(self._start(name, rng, param.shape, where), param.dtype))
+            assign(param, astype(self._start(name, rng, param.shape, where), param.dtype))
 
     def _start(self, name: str, rng: Generator, shape: Shape, where: dict[str, Any]) -> DistTensor:
         """A parameter's first value. This one suits norms."""

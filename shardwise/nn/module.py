@@ -7,13 +7,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from shardwise.backend.dtypes import as_dtype, is_float, working_dtype
+from shardwise.backend.dtypes import as_dtype, is_float
 from shardwise.errors import ArgumentError, DTypeError, ShapeError, UsageError
-from shardwise.layout import DistAttr, PlacementsLike, TensorSpec, as_attr
+from shardwise.layout import DistAttr, PlacementsLike, as_attr
 from shardwise.ops.elementwise.ufuncs import astype
+from shardwise.runtime.access import assign, history_of, relayout, spec_of, stored, widen_gradient
 from shardwise.runtime.distribute import shard_tensor
 from shardwise.runtime.moves import moved
 from shardwise.runtime.tensor import DistTensor
+from shardwise.runtime.trees import walk
 
 
 class Module:
@@ -66,7 +68,7 @@ class Module:
     def to(self, device: str) -> Self:
         """Move all tensors to a device, in place."""
         for tensor in tensors_of(self).values():
-            replace(tensor, tensor.detach().to(device), tensor._spec.gathered)
+            relayout(tensor, tensor.detach().to(device), spec_of(tensor).gathered)
         return self
 
     def astype(self, dtype: Any) -> Self:
@@ -75,9 +77,8 @@ class Module:
             raise DTypeError(f"parameters are floating-point numbers, not {as_dtype(dtype)}")
         for tensor in tensors_of(self).values():
             if is_float(tensor.dtype):
-                replace(tensor, astype(stored(tensor), dtype), tensor._spec.gathered)
-                if tensor._slot is not None:
-                    tensor._slot.grad_dtype = working_dtype(tensor.dtype)
+                relayout(tensor, astype(stored(tensor), dtype), spec_of(tensor).gathered)
+                widen_gradient(tensor)
         return self
 
     def state_dict(self) -> dict[str, DistTensor]:
@@ -109,28 +110,19 @@ class Module:
                 value = moved(stored(value), tensor.dist_attr, "load_state_dict")
             else:
                 value = shard_tensor(value, tensor.mesh, tensor.dist_attr)
-            tensor._become(astype(value, tensor.dtype).to(tensor.device))
+            assign(tensor, astype(value, tensor.dtype).to(tensor.device))
 
 
-def members(value: Any, name: str = "", around: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Every module and tensor in `value`, under each of its dotted names. References back up are skipped."""
-    if id(value) in around:
-        return
-    if isinstance(value, Module | DistTensor):
-        yield name, value
-    if isinstance(value, Module):
-        inside: Any = vars(value).items()
-    elif isinstance(value, Mapping | list | tuple):
-        inside = value.items() if isinstance(value, Mapping) else enumerate(value)
-    else:
-        return
-    for key, item in inside:
-        yield from members(item, f"{name}.{key}" if name else str(key), (*around, id(value)))
+def members(model: Any) -> Iterator[tuple[str, Any]]:
+    """Every module and tensor in `model`, under each of its dotted names."""
+    for path, value in walk(model, lambda node: isinstance(node, Module)):
+        if isinstance(value, Module | DistTensor):
+            yield ".".join(map(str, path)), value
 
 
 def _is_state(value: Any) -> bool:
     """A result that `forward` happened to keep in an attribute is not."""
-    return isinstance(value, DistTensor) and (value._slot is None or value._slot.node is None)
+    return isinstance(value, DistTensor) and history_of(value) is None
 
 
 def tensors_of(model: Any) -> dict[str, DistTensor]:
@@ -139,21 +131,6 @@ def tensors_of(model: Any) -> dict[str, DistTensor]:
         if _is_state(value):
             found.setdefault(id(value), (name, value))
     return dict(found.values())
-
-
-def stored(tensor: DistTensor) -> DistTensor:
-    """The value as it lies, which ops do not gather even if the tensor is fully sharded."""
-    return DistTensor(tensor._block, tensor._spec.with_attr(tensor.dist_attr))
-
-
-def replace(tensor: DistTensor, value: DistTensor, gathered: DistAttr | None) -> None:
-    """Give a tensor another layout, dtype or device, so that ties and optimizers still refer to it."""
-    grad = tensor.grad
-    tensor._become(value)
-    tensor._spec = TensorSpec(value.shape, value.dist_attr, value.dtype, value.device, gathered)
-    if tensor._slot is not None:
-        tensor._slot.spec = tensor._spec
-        tensor.grad = None if grad is None else grad.to(value.device)
 
 
 def overlaid(attr: DistAttr, placements: PlacementsLike) -> DistAttr:

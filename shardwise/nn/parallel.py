@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 from shardwise.errors import ArgumentError, LayoutError
 from shardwise.layout import DistAttr, PlacementsLike, ProcessMesh, as_attr
-from shardwise.nn.module import Module, members, overlaid, replace, stored, tensors_of
+from shardwise.nn.module import Module, members, overlaid, tensors_of
 from shardwise.ops.nn.updates import split_further
+from shardwise.runtime.access import relayout, spec_of, stored
 from shardwise.runtime.moves import moved
 from shardwise.runtime.tensor import DistTensor
 
@@ -43,7 +44,7 @@ def parallelize(module: Model, table: Mapping[str, PlacementsLike | ProcessMesh]
             if isinstance(target, Module):
                 hooks.append((target, f"_{name.rpartition(':')[2]}_placements", placements))
                 continue
-            if target._spec.gathered is not None:
+            if spec_of(target).gathered is not None:
                 raise LayoutError(f"{name} is fully sharded already; call parallelize before fully_shard")
             attr = layouts.get(id(target), (target, target.dist_attr))[1]
             try:
@@ -51,7 +52,7 @@ def parallelize(module: Model, table: Mapping[str, PlacementsLike | ProcessMesh]
             except LayoutError as error:
                 raise LayoutError(f"the pattern {pattern!r} does not fit {name}: {error}") from None
     for tensor, attr in layouts.values():
-        replace(tensor, moved(stored(tensor), attr, "parallelize"), None)
+        relayout(tensor, moved(stored(tensor), attr, "parallelize"), None)
     for hook in hooks:
         setattr(*hook)
     return module
@@ -85,5 +86,5 @@ def fully_shard(module: Model, dim: str | int = "dp") -> Model:
         attr = param.dist_attr.reduced()
         if param.ndim and index not in attr.sharded_dims:
             parts = moved(stored(param), split_further(attr, param.shape, (index,)), "fully_shard")
-            replace(param, parts, param._spec.gathered or attr)
+            relayout(param, parts, spec_of(param).gathered or attr)
     return module

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from shardwise.errors import UsageError
 from shardwise.runtime import tape
+from shardwise.runtime.access import alias, history_of
 from shardwise.runtime.mode import mode, switched
-from shardwise.runtime.tape import Node
+from shardwise.runtime.tape import TapeEntry
 from shardwise.runtime.tensor import DistTensor
+from shardwise.runtime.trees import leaves
 
 
 def recompute(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -25,7 +27,7 @@ def recompute(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
 
 
 class _Region:
-    """The first run's nodes stay in the graph, and borrow their gradient functions from the second run's."""
+    """The first run's entries stay on the tape, and borrow their gradient functions from the second's."""
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> None:
         self.function = function
@@ -35,47 +37,34 @@ class _Region:
         self.gradients: dict[int, Any] = {}
 
     def first_run(self) -> Any:
-        result, nodes = self._run()
-        self.names = [node.name for node in nodes]
-        for index, node in enumerate(nodes):
-            node.gradient = partial(self._gradient, index)
+        result, entries = self._run()
+        self.names = [entry.name for entry in entries]
+        for index, entry in enumerate(entries):
+            entry.gradient = partial(self._gradient, index)
         return result
 
-    def _run(self) -> tuple[Any, list[Node]]:
+    def _run(self) -> tuple[Any, list[TapeEntry]]:
         start, args, options = tape.now(), self.args, self.options
-        self.args, self.options = list(map(_alias, args)), {key: _alias(arg) for key, arg in options.items()}
+        self.args, self.options = list(map(_kept, args)), {key: _kept(arg) for key, arg in options.items()}
         with tape.remembering(self.draws), switched(records_grad=True):
             result = self.function(*args, **options)
-        nodes: set[Node] = set()
-        slots = [tensor._slot for tensor in _tensors_in(result)]
-        while slots:
-            node = getattr(slots.pop(), "node", None)
-            if node is not None and node.order > start and node not in nodes:
-                nodes.add(node)
-                slots += node.inputs
-        return result, sorted(nodes, key=lambda node: node.order)
+        entries: set[TapeEntry] = set()
+        stack = list(map(history_of, leaves(result, DistTensor)))
+        while stack:
+            entry = stack.pop()
+            if entry is not None and entry.order > start and entry not in entries:
+                entries.add(entry)
+                stack += [slot.entry for slot in entry.inputs if slot]
+        return result, sorted(entries, key=lambda entry: entry.order)
 
     def _gradient(self, index: int, gradients: Any) -> Any:
         if index not in self.gradients:
-            nodes = self._run()[1]
-            if [node.name for node in nodes] != self.names:
+            entries = self._run()[1]
+            if [entry.name for entry in entries] != self.names:
                 raise UsageError("a function under recompute() ran other ops the second time than the first")
-            self.gradients = {at: node.gradient for at, node in enumerate(nodes[: index + 1])}
+            self.gradients = {at: entry.gradient for at, entry in enumerate(entries[: index + 1])}
         return self.gradients.pop(index)(gradients)
 
 
-def _alias(value: Any) -> Any:
-    """The tensor as it is now, whatever is later assigned to it or reduced in it."""
-    if not isinstance(value, DistTensor):
-        return value
-    alias = value.detach()
-    alias._slot = value._slot
-    return alias
-
-
-def _tensors_in(value: Any) -> Iterator[DistTensor]:
-    if isinstance(value, DistTensor):
-        yield value
-    elif isinstance(value, list | tuple | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(item)
+def _kept(value: Any) -> Any:
+    return alias(value) if isinstance(value, DistTensor) else value

@@ -11,17 +11,16 @@ from shardwise.errors import ShapeError, UsageError
 from shardwise.layout import DistAttr, TensorSpec
 from shardwise.ops.creation import ones
 from shardwise.ops.elementwise.ufuncs import _astype, add_into
-from shardwise.ops.nn.embedding import RowGradient, is_sparse
+from shardwise.ops.nn.embedding import is_sparse, lookups_of, row_sparse
 from shardwise.ops.reductions.basic import sum_to_shape
-from shardwise.runtime.dispatch import as_tensor
-from shardwise.runtime.mode import switched
+from shardwise.runtime.access import stored
+from shardwise.runtime.mode import before_change, switched
 from shardwise.runtime.moves import moved
-from shardwise.runtime.registry import implements
-from shardwise.runtime.tape import Accumulable, Node, Slot
+from shardwise.runtime.operands import as_tensor
+from shardwise.runtime.tape import Accumulable, Slot, TapeEntry
 from shardwise.runtime.tensor import DistTensor
 
 
-@implements("backward")
 def backward(root: DistTensor, gradient: Any = None, *, retain_graph: bool = False) -> None:
     """Add the gradient of `root` to `.grad` of every leaf that it was computed from."""
     if root._slot is None:
@@ -36,11 +35,26 @@ def backward(root: DistTensor, gradient: Any = None, *, retain_graph: bool = Fal
         _Pass(retain_graph).run(root._slot, as_tensor(gradient, root))
 
 
-@implements("as_gradient")
-def as_gradient(value: Any, leaf: DistTensor) -> DistTensor:
-    assert leaf._slot is not None
+def gradient_of(leaf: DistTensor) -> Any:
+    """What `backward` has accumulated for this leaf, or None."""
+    return None if leaf._slot is None else leaf._slot.grad
+
+
+def set_gradient(leaf: DistTensor, value: Any) -> None:
+    if value is not None:
+        value = _as_gradient(value, leaf)
+    if leaf._slot is not None:
+        before_change(leaf._slot)
+        leaf._slot.grad = value
+
+
+def _as_gradient(value: Any, leaf: DistTensor) -> DistTensor:
+    if leaf._slot is None or leaf._slot.entry is not None:
+        raise UsageError("only a tensor made with requires_grad=True keeps a gradient")
+    if np.shape(value) != leaf.shape:
+        raise ShapeError(f"a gradient of shape {np.shape(value)} does not fit shape {leaf.shape}")
     if is_sparse(value) and value.dist_attr is leaf.dist_attr:
-        return RowGradient(value.lookups, _gradient_spec(value, leaf._slot))
+        return row_sparse(lookups_of(value), _gradient_spec(value, leaf._slot))
     with switched(records_grad=False):
         return _settled([_fitted(as_tensor(value, leaf), leaf._slot).detach()], leaf._slot)
 
@@ -58,24 +72,24 @@ class _Pass:
         for node in sorted(outputs, key=attrgetter("order"), reverse=True):
             self._visit(node, outputs.pop(node))
 
-    def _explore(self, root: Slot) -> dict[Node, list[Slot]]:
-        outputs: dict[Node, list[Slot]] = {}
+    def _explore(self, root: Slot) -> dict[TapeEntry, list[Slot]]:
+        outputs: dict[TapeEntry, list[Slot]] = {}
         stack = [root]
         while stack:
             slot = stack.pop()
             count = self.awaited[slot] = self.awaited.get(slot, 0) + 1
-            if slot.node is None or count > 1:
+            if slot.entry is None or count > 1:
                 continue
-            if slot.node.gradient is None:
+            if slot.entry.gradient is None:
                 raise UsageError(
                     "backward() already ran through these ops; pass retain_graph=True the first time"
                 )
-            if slot.node not in outputs:
-                stack += [source for source in slot.node.inputs if source is not None]
-            outputs.setdefault(slot.node, []).append(slot)
+            if slot.entry not in outputs:
+                stack += [source for source in slot.entry.inputs if source is not None]
+            outputs.setdefault(slot.entry, []).append(slot)
         return outputs
 
-    def _visit(self, node: Node, slots: list[Slot]) -> None:
+    def _visit(self, node: TapeEntry, slots: list[Slot]) -> None:
         gradients: list[Any] = [None] * len(node.outputs)
         is_reached = False
         for slot in slots:
@@ -93,18 +107,20 @@ class _Pass:
 
     def _deliver(self, slot: Slot, entry: Any) -> None:
         terms = self.terms.setdefault(slot, [])
+        if slot.entry is None:
+            before_change(slot)
         if isinstance(entry, Accumulable) and _accumulated(slot, terms, entry):
             entry = None
         if callable(entry):
             entry = entry()
-        if is_sparse(entry) and slot.node is None and (slot.grad is None or is_sparse(slot.grad)):
-            earlier = [] if slot.grad is None else slot.grad.lookups
-            slot.grad = RowGradient([*earlier, *entry.lookups], _gradient_spec(entry, slot))
+        if is_sparse(entry) and slot.entry is None and (slot.grad is None or is_sparse(slot.grad)):
+            earlier = [] if slot.grad is None else lookups_of(slot.grad)
+            slot.grad = row_sparse([*earlier, *lookups_of(entry)], _gradient_spec(entry, slot))
         elif entry is not None:
             _add_term(terms, _fitted(entry, slot))
         del entry
         self.awaited[slot] -= 1
-        if slot.node is None and not self.awaited[slot] and self.terms.pop(slot):
+        if slot.entry is None and not self.awaited[slot] and self.terms.pop(slot):
             if slot.grad is not None:
                 terms.append(_settled(terms, slot))
                 terms.insert(0, slot.grad.detach())
@@ -118,7 +134,7 @@ def _gradient_spec(gradient: DistTensor, slot: Slot) -> TensorSpec:
 
 def _accumulated(slot: Slot, terms: list[DistTensor], entry: Accumulable) -> bool:
     """Whether the entry could be added straight onto the leaf's gradient, or onto an earlier term."""
-    if slot.node is None and slot.grad is not None and not is_sparse(slot.grad):
+    if slot.entry is None and slot.grad is not None and not is_sparse(slot.grad):
         # Whoever still holds the old `.grad` keeps its value, so it is not written to through that name.
         earlier, slot.grad = slot.grad.detach(), None
         total = entry.add_to(earlier)
@@ -151,7 +167,7 @@ def _fitted(gradient: DistTensor, slot: Slot) -> DistTensor:
     if gradient.dtype.kind == "c" and slot.spec.dtype.kind != "c":
         gradient = gradient.real
     # The gradient of a fully sharded parameter is an ordinary tensor, which ops do not gather.
-    return DistTensor(gradient._block, gradient._spec.with_attr(gradient._spec.attr))
+    return stored(gradient)
 
 
 def _settled(terms: list[DistTensor], slot: Slot) -> DistTensor:
@@ -195,12 +211,12 @@ def _gradient_layout(terms: list[DistTensor], slot: Slot) -> DistAttr:
     first = terms[0].dist_attr
     if len(terms) == 1 and first is attr and not attr.partial:
         return attr
-    if slot.node is not None and sum(source is not None for source in slot.node.inputs) > 1:
+    if slot.entry is not None and sum(source is not None for source in slot.entry.inputs) > 1:
         return attr.reduced()
     if any(term.mesh != attr.mesh for term in terms):
         return attr.reduced()
     owed = {dim for term in terms for dim, op in term.dist_attr.partial.items() if op == "sum"}
-    if slot.node is None:
+    if slot.entry is None:
         owed |= {dim for term in terms for dim in term.dist_attr.sharded_dims}
     elif len(terms) == 1 and not attr.partial and _refines(first, attr):
         return first

@@ -19,8 +19,8 @@ from shardwise.rules import Signature
 from shardwise.rules.signature import factors_of
 from shardwise.rules.solver import Carry, Choice, layouts
 from shardwise.runtime.call import Site
-from shardwise.runtime.dispatch import SCALAR_TYPES
 from shardwise.runtime.op import OPS, Op
+from shardwise.runtime.operands import SCALAR_TYPES
 from shardwise.runtime.tensor import DistTensor
 
 

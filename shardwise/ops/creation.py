@@ -16,8 +16,9 @@ from shardwise.errors import ArgumentError, DTypeError, RangeError, ShapeError
 from shardwise.layout import PlacementsLike, ProcessMesh, Shape, TensorSpec, as_attr, as_shape
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
-from shardwise.runtime.dispatch import SCALAR_TYPES, Function, define_op, replicated
+from shardwise.runtime.dispatch import Function, declare
 from shardwise.runtime.moves import moved
+from shardwise.runtime.operands import SCALAR_TYPES, replicated
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
 
@@ -72,7 +73,7 @@ def _full_signature(value: Shape, *, shape: Shape, **_: Any) -> Signature:
     return replace(both, inputs=both.inputs[:1])
 
 
-@define_op("full", _full_signature, dtype=stated_dtype, gradient=lambda g, *_, **__: (g,), saves=())
+@declare("full", _full_signature, dtype=stated_dtype, gradient=lambda g, *_, **__: (g,), saves=())
 def _full(value: Any, *, shape: Shape, dtype: np.dtype, device: str, site: Site) -> Array:
     block = buffers.empty(site.shape, dtype, device)
     block[...] = value
@@ -150,7 +151,7 @@ def zeros_for(like: TensorSpec | DistTensor, dtype: Any = None) -> DistTensor:
     )
 
 
-@define_op("arange", creation_signature, dtype=stated_dtype)
+@declare("arange", creation_signature, dtype=stated_dtype)
 def _arange(start: Any, step: Any, *, shape: Shape, dtype: np.dtype, device: str, site: Site) -> Array:
     # As NumPy does it: the step is the difference of the first two elements, once they have the dtype.
     first, second = np.array([start, start + step if shape[0] > 1 else start]).astype(dtype)
@@ -194,7 +195,7 @@ def arange(*arguments: Any, **options: Any) -> DistTensor:
     return create(_arange, (start, step), length, **options)
 
 
-@define_op("linspace", creation_signature, dtype=stated_dtype)
+@declare("linspace", creation_signature, dtype=stated_dtype)
 def _linspace(
     start: Any, stop: Any, *, endpoint: bool, shape: Shape, dtype: np.dtype, device: str, site: Site
 ) -> Array:
@@ -218,7 +219,7 @@ def linspace(*arguments: Any, endpoint: bool = True, **options: Any) -> DistTens
     return create(_linspace, (number(start), number(stop)), num, endpoint=bool(endpoint), **options)
 
 
-@define_op("eye", creation_signature, dtype=stated_dtype)
+@declare("eye", creation_signature, dtype=stated_dtype)
 def _eye(k: int, *, shape: Shape, dtype: np.dtype, device: str, site: Site) -> Array:
     rows, columns = site.box
     shift = max(-len(rows), min(len(columns), k + rows.start - columns.start))

@@ -15,13 +15,15 @@ from shardwise.comm.plan import reshard_cost
 from shardwise.comm.world import init_mesh, world_size
 from shardwise.errors import ArgumentError, FallbackWarning, UsageError
 from shardwise.layout import DistAttr
-from shardwise.ops.elementwise.in_place import refuse_selection, write
+from shardwise.ops.elementwise.in_place import check_writable, refuse_selection, write
 from shardwise.rules.rule import common_mesh
-from shardwise.runtime.dispatch import check_writable, replicated
-from shardwise.runtime.mode import mode
+from shardwise.runtime.mode import mode, require_values
 from shardwise.runtime.moves import moved
-from shardwise.runtime.tape import Node, Slot
-from shardwise.runtime.tensor import DistTensor, require_values
+from shardwise.runtime.operands import replicated
+from shardwise.runtime.storage import block_of
+from shardwise.runtime.tape import Slot, TapeEntry
+from shardwise.runtime.tensor import DistTensor
+from shardwise.runtime.trees import leaves, mapped
 
 # All other functions get read-only arrays, so that no write can be lost.
 _CHANGE_FIRST_ARGUMENT = {np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
@@ -56,9 +58,7 @@ def fall_back(
             f"{name} would have every rank write the same file; use sw.save_npy or sw.save, "
             "or take x.numpy() and write it on one rank"
         )
-    found: dict[int, DistTensor] = {}
-    _mapped(lambda value: found.setdefault(id(value), value), (args, options), DistTensor)
-    tensors = list(found.values())
+    tensors = leaves((args, options), DistTensor)
     if not tensors:
         return function(*args, **options)
     first = args[0] if args else next(iter(options.values()))
@@ -67,10 +67,10 @@ def fall_back(
         refuse_selection(target, name)
         check_writable(target)
 
-    arrays = dict(zip(found, gathered(tensors, name), strict=True))
+    arrays = dict(zip(map(id, tensors), gathered(tensors, name), strict=True))
     if isinstance(target, DistTensor):
         arrays[id(target)] = arrays[id(target)].copy()
-    plain_args, plain_options = _mapped(lambda value: arrays[id(value)], (args, options), DistTensor)
+    plain_args, plain_options = mapped(lambda value: arrays[id(value)], (args, options), DistTensor)
     result = function(*plain_args, **plain_options)
 
     def as_tensor(array: Any) -> Any:
@@ -80,7 +80,7 @@ def fall_back(
 
     if isinstance(target, DistTensor):
         write(target, as_tensor(arrays[id(target)]), name)
-    return _mapped(as_tensor, result, np.ndarray | np.generic)
+    return mapped(as_tensor, result, np.ndarray | np.generic)
 
 
 def allow_gather(name: str, nbytes: int) -> None:
@@ -113,7 +113,7 @@ def gathered(tensors: Sequence[DistTensor], name: str) -> list[np.ndarray]:
         allow_gather(name, sum(tensor.nbytes for tensor in growing))
     arrays = []
     for tensor, layout in zip(tensors, layouts, strict=True):
-        arrays.append(to_device(moved(tensor.detach(), layout, name)._block, "cpu").view())
+        arrays.append(to_device(block_of(moved(tensor.detach(), layout, name)), "cpu").view())
         arrays[-1].flags.writeable = False
     return arrays
 
@@ -125,18 +125,6 @@ def _without_gradient(result: DistTensor, inputs: Sequence[DistTensor], name: st
         raise UsageError(f"{name} has no gradient; detach its inputs, or add an op with sw.define_op")
 
     if mode.records_grad and is_inexact(result.dtype) and any(tensor.requires_grad for tensor in inputs):
-        node = Node(name, refuse, [tensor._slot for tensor in inputs], (result._spec,))
-        result._slot = Slot(result._spec, node)
+        entry = TapeEntry(name, refuse, [tensor._slot for tensor in inputs], (result._spec,))
+        result._slot = Slot(result._spec, entry)
     return result
-
-
-def _mapped(change: Callable[[Any], Any], value: Any, kind: Any) -> Any:
-    """`value` with `change` applied to everything of that kind in its lists, tuples and dicts."""
-    if isinstance(value, kind):
-        return change(value)
-    if isinstance(value, dict):
-        return {key: _mapped(change, entry, kind) for key, entry in value.items()}
-    if isinstance(value, list | tuple):
-        entries = [_mapped(change, entry, kind) for entry in value]
-        return getattr(value, "_make", type(value))(entries)
-    return value

@@ -15,18 +15,21 @@ from shardwise.layout import normalize_axes
 from shardwise.ops.elementwise.in_place import refuse_selection, update, write
 from shardwise.ops.elementwise.ufuncs import astype, require_cast, ufunc_op
 from shardwise.ops.fallback import fall_back, gathered
-from shardwise.runtime.dispatch import as_tensor, lift
+from shardwise.runtime.dispatch import bind
 from shardwise.runtime.mode import mode
+from shardwise.runtime.operands import as_tensor, lift
 from shardwise.runtime.registry import HANDLERS, implements
 from shardwise.runtime.tensor import DistTensor
+from shardwise.runtime.trees import leaves
 
 
-@implements("ufunc")
-def call_ufunc(ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
+def call_ufunc(
+    _: DistTensor, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any
+) -> Any:
     elementwise = method == "__call__" and ufunc.signature is None
     if elementwise and not options:
         if out is None:
-            return ufunc_op(ufunc)(*inputs)
+            return bind(ufunc_op(ufunc), inputs)
         if len(out) == 1 and isinstance(out[0], DistTensor):
             return update(ufunc, inputs, out[0])
 
@@ -125,8 +128,9 @@ def _store(target: Any, result: Any, name: str, casting: Any, layout: Any, broad
     return target
 
 
-@implements("function")
-def call_function(function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def call_function(
+    _: DistTensor, function: Any, types: Any, args: tuple[Any, ...], options: dict[str, Any]
+) -> Any:
     handler = HANDLERS.get(function)
     if "out" not in options and (result := _attempt(handler, args, options)) is not NotImplemented:
         return result
@@ -138,7 +142,7 @@ def call_function(function: Any, args: tuple[Any, ...], options: dict[str, Any])
         refuse_selection(target, f"{name} with out=")
     result = NotImplemented
     retry = "out" in options or (len(plain_args), set(plain_options)) != (len(args), set(options))
-    if retry and _has_tensor([*plain_args, *plain_options.values()]):
+    if retry and leaves((plain_args, plain_options), DistTensor):
         result = _attempt(handler, plain_args, plain_options)
     if result is NotImplemented:
         result = fall_back(function, name, plain_args, plain_options)
@@ -180,10 +184,6 @@ def _essentials(
         return value is default or (type(value) is type(default) is str and value == default)
 
     return args, {name: value for name, value in named.items() if not is_default(name, value)}
-
-
-def _has_tensor(value: Any) -> bool:
-    return any(map(_has_tensor, value)) if isinstance(value, list | tuple) else isinstance(value, DistTensor)
 
 
 @implements(np.shape)

@@ -18,9 +18,10 @@ from shardwise.kernels.reference import random as kernels
 from shardwise.layout import PlacementsLike, ProcessMesh, Shape, as_attr, as_shape
 from shardwise.ops.creation import create, creation_signature, split_at_mesh, stated_dtype
 from shardwise.runtime.call import Site
-from shardwise.runtime.dispatch import Function, live, replicated
+from shardwise.runtime.dispatch import Function
 from shardwise.runtime.distribute import shard_tensor
-from shardwise.runtime.mode import mode
+from shardwise.runtime.mode import before_change
+from shardwise.runtime.operands import replicated
 from shardwise.runtime.tape import remembered
 from shardwise.runtime.tensor import DistTensor
 
@@ -47,7 +48,6 @@ class Generator:
 
     def __init__(self, seed: int | Sequence[int]) -> None:
         self.state = {"seed": seed, "draws": 0}
-        self._made_under = mode.tracer
 
     @property
     def state(self) -> dict[str, Any]:
@@ -65,6 +65,7 @@ class Generator:
             ) from None
         if min([draws, *seeds]) < 0:
             raise ArgumentError(f"a seed and a count of draws cannot be negative, but got {state!r}")
+        before_change(self)
         self._seed, self._draws = seeds, draws
 
     def state_dict(self) -> dict[str, Any]:
@@ -129,6 +130,7 @@ class Generator:
 
     def _advance(self) -> np.ndarray:
         digest = hashlib.blake2b(f"{self._seed} {self._draws}".encode(), digest_size=16).digest()
+        before_change(self)
         self._draws += 1
         return np.frombuffer(digest, "<u8")
 
@@ -144,13 +146,10 @@ def default_rng(seed: int | Sequence[int] | Generator | None = None) -> Generato
 
 
 def next_key(rng: Generator, mesh: ProcessMesh, device: str) -> DistTensor:
-    """The two replicated words that key the next draw. A compiled step gets new ones on each run."""
+    """The two replicated words that key the next draw."""
     if not isinstance(rng, Generator):
         raise DTypeError(f"expected a generator from sw.random.default_rng(seed), not {type(rng).__name__}")
-    if mode.tracer is not None and rng._made_under is mode.tracer:
-        # Each run of the traced function would make this generator anew, and so draw the same numbers.
-        return remembered(lambda: replicated(rng._advance(), mesh, device))
-    return remembered(lambda: live(rng._advance, (2,), np.uint64, mesh, device))
+    return remembered(lambda: replicated(rng._advance(), mesh, device))
 
 
 def bernoulli_like(rng: Generator, like: DistTensor, p: float) -> DistTensor:

@@ -17,7 +17,6 @@ class AdamW(Optimizer):
 
     _update = adamw_update
     _settings = ("lr", "betas", "eps", "weight_decay")
-    _number_count = 6
     _splits_updates = True
 
     def __init__(

@@ -10,10 +10,12 @@ import numpy as np
 from shardwise.backend.dtypes import working_dtype
 from shardwise.errors import ArgumentError, DTypeError
 from shardwise.layout import DistAttr, ProcessMesh
+from shardwise.ops.buckets import Bucketer, reduced_together, shard_bytes
 from shardwise.ops.creation import zeros
 from shardwise.ops.elementwise.ufuncs import add_n, astype, ufunc_op
-from shardwise.ops.nn.embedding import RowGradient, is_sparse
-from shardwise.ops.nn.updates import reduced_together, split_further, sum_of_squares
+from shardwise.ops.nn.embedding import is_sparse, merged, row_sparse
+from shardwise.ops.nn.updates import split_further, sum_of_squares
+from shardwise.runtime.access import assign, spec_of
 from shardwise.runtime.mode import no_grad
 from shardwise.runtime.moves import moved, reduced
 from shardwise.runtime.tensor import DistTensor
@@ -22,7 +24,6 @@ Params = Iterable[DistTensor | tuple[str, DistTensor]] | Mapping[str, DistTensor
 
 # Below this, a message's latency outweighs the copy that packs it with others.
 SMALL_BYTES = 256 * 1024
-BUCKET_BYTES = 8 * 1024**2
 
 
 def named(params: Params) -> dict[str, DistTensor]:
@@ -49,31 +50,19 @@ def reduce_gradients(params: Iterable[DistTensor], cause: str, scatter: bool) ->
     With `scatter`, each rank gets only a part of a large one, for a caller that works on the parts and
     gathers the result: that takes no more traffic than an allreduce.
     """
-    buckets: dict[Any, list[DistTensor]] = {}
-    sizes: dict[Any, int] = {}
+    small = Bucketer()
     for param in params:
         grad = param.grad
-        if grad is None or not grad.dist_attr.partial:
+        if grad is None or not (attr := grad.dist_attr).partial:
             continue
-        attr = grad.dist_attr
-        size = grad.nbytes // attr.mesh.count(attr.sharded_dims)
-        if size >= SMALL_BYTES and grad.ndim:
+        if shard_bytes(spec_of(grad)) >= SMALL_BYTES and grad.ndim:
             dims = tuple(attr.partial) if scatter else ()
-            grad._become(moved(grad, split_further(attr.reduced(), grad.shape, dims), cause))
-            continue
-        key = (attr.mesh, tuple(attr.partial), grad.dtype, grad.device)
-        buckets.setdefault(key, []).append(grad)
-        sizes[key] = sizes.get(key, 0) + size
-        if sizes[key] >= BUCKET_BYTES:
-            _reduce_bucket(buckets.pop(key), cause)
-            del sizes[key]
-    for bucket in buckets.values():
-        _reduce_bucket(bucket, cause)
-
-
-def _reduce_bucket(grads: list[DistTensor], cause: str) -> None:
-    for grad, total in zip(grads, reduced_together(grads, cause), strict=True):
-        grad._become(total)
+            assign(grad, moved(grad, split_further(attr.reduced(), grad.shape, dims), cause))
+        else:
+            small.add(grad, spec_of(grad))
+    for bucket in small.buckets:
+        for grad, total in zip(bucket.members, reduced_together(bucket.members, cause), strict=True):
+            assign(grad, total)
 
 
 def clip_grad_norm(params: Params, max_norm: float) -> DistTensor:
@@ -92,7 +81,7 @@ def clip_grad_norm(params: Params, max_norm: float) -> DistTensor:
     with no_grad():
         reduce_gradients(params, "clip_grad_norm", scatter=True)
         grads = [param.grad for param in params]
-        norm: Any = np.sqrt(_total([sum_of_squares(g.merged()[1] if is_sparse(g) else g) for g in grads]))
+        norm: Any = np.sqrt(_total([sum_of_squares(merged(g)[1] if is_sparse(g) else g) for g in grads]))
         scale = np.minimum(max_norm / (norm + 1e-6), 1.0)
         scales: dict[Any, DistTensor] = {}
         for param, grad in zip(params, grads, strict=True):
@@ -101,10 +90,10 @@ def clip_grad_norm(params: Params, max_norm: float) -> DistTensor:
                 here = moved(scale, DistAttr.replicated(grad.mesh, 0), "clip_grad_norm")
                 scales[key] = astype(here, key[1]).to(grad.device)
             if is_sparse(grad):
-                ids, values = grad.merged()
-                param.grad = RowGradient([(ids, values * scales[key], -1)], grad._spec)
+                ids, values = merged(grad)
+                param.grad = row_sparse([(ids, values * scales[key], -1)], spec_of(grad))
             else:
-                grad._become(astype(ufunc_op(np.multiply).consuming((0,), grad, scales[key]), grad.dtype))
+                assign(grad, astype(ufunc_op(np.multiply)(grad, scales[key], donate=(0,)), grad.dtype))
         return astype(norm, np.result_type(*(key[1] for key in scales)))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,12 +12,14 @@ from shardwise.errors import ArgumentError, ShapeError, UsageError
 from shardwise.layout import DistAttr
 from shardwise.ops.creation import zeros
 from shardwise.ops.elementwise.ufuncs import astype
-from shardwise.ops.nn.embedding import is_sparse
+from shardwise.ops.nn.embedding import is_sparse, merged
 from shardwise.ops.reductions.basic import spread
 from shardwise.optim.gradients import Params, named, reduce_gradients
-from shardwise.runtime.dispatch import Function, as_tensor, live
-from shardwise.runtime.mode import no_grad
+from shardwise.runtime.access import assign, history_of
+from shardwise.runtime.dispatch import Function
+from shardwise.runtime.mode import before_change, no_grad
 from shardwise.runtime.moves import moved
+from shardwise.runtime.operands import as_tensor, replicated
 from shardwise.runtime.tensor import DistTensor
 
 
@@ -27,7 +28,6 @@ class Optimizer:
 
     _update: ClassVar[Function]
     _settings: ClassVar[tuple[str, ...]]
-    _number_count: ClassVar[int]
     _splits_updates: ClassVar[bool]
     """Whether replicas share the work and the state of a large parameter, and then gather the result."""
 
@@ -37,7 +37,7 @@ class Optimizer:
         if not self._params:
             raise ArgumentError("the optimizer got no parameters")
         for name, param in self._params.items():
-            if param._slot is not None and param._slot.node is not None:
+            if history_of(param) is not None:
                 raise UsageError(
                     f"parameter {name} was computed from other tensors, so it gets no .grad; "
                     "use x = x.detach() and then x.requires_grad = True"
@@ -50,6 +50,10 @@ class Optimizer:
             used = {"remainder": param.dtype in HALF_FLOATS, **state}
             self._state[name] = {key: _zeros_view(param) if on else None for key, on in used.items()}
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        before_change(self)
+        super().__setattr__(name, value)
+
     @property
     def params(self) -> list[DistTensor]:
         return list(self._params.values())
@@ -61,6 +65,7 @@ class Optimizer:
 
     def step(self) -> None:
         """Update each parameter that has a gradient."""
+        self._steps = dict(self._steps)  # The planners put the old one back.
         with no_grad():
             reduce_gradients(self._params.values(), "optimizer", self._splits_updates)
             for name, param in self._params.items():
@@ -73,21 +78,19 @@ class Optimizer:
         layout, state = grad.dist_attr, list(self._state[name].values())
         for tensor in state:
             if tensor is not None and (tensor.dist_attr is not layout or tensor.device != param.device):
-                tensor._become(moved(tensor.to(param.device), layout, "optimizer"))
+                assign(tensor, moved(tensor.to(param.device), layout, "optimizer"))
         dtype = working_dtype(param.dtype)
-        numbers = live(partial(self._advance, name), (self._number_count,), dtype, param.mesh, param.device)
-        ids, grad = grad.merged() if is_sparse(grad) else (None, grad)
+        count = self._steps[name] + 1
+        numbers = replicated(np.array(self._numbers(count), dtype), param.mesh, param.device, copy=False)
+        self._steps[name] = count
+        ids, grad = merged(grad) if is_sparse(grad) else (None, grad)
         home, changed = param.dist_attr, (param, *state)
-        spent = [index for index, tensor in enumerate(changed, 3) if tensor is not None]
-        new, *new_state = self._update.consuming(spent, grad, ids, numbers, *changed, layout=layout)
-        param._become(moved(new, home, "optimizer"))
+        donate = [index for index, tensor in enumerate(changed, 3) if tensor is not None]
+        new, *new_state = self._update(grad, ids, numbers, *changed, layout=layout, donate=donate)
+        assign(param, moved(new, home, "optimizer"))
         for tensor, value in zip(state, new_state, strict=True):
             if tensor is not None:
-                tensor._become(value)
-
-    def _advance(self, name: str) -> Sequence[float]:
-        self._steps[name] += 1
-        return self._numbers(self._steps[name])
+                assign(tensor, value)
 
     def _numbers(self, step: int) -> Sequence[float]:
         """What the kernel needs for a parameter's update number `step`, counted from 1."""
@@ -135,8 +138,8 @@ class Optimizer:
                 changes.append((tensor, value, param))
         for tensor, value, param in changes:
             layout: DistAttr = tensor.dist_attr if tensor.mesh == param.mesh else param.dist_attr
-            tensor._become(astype(moved(value, layout, "load_state_dict"), tensor.dtype).to(param.device))
-        self._steps.update({name: int(count) for name, count in saved["steps"].items()})
+            assign(tensor, astype(moved(value, layout, "load_state_dict"), tensor.dtype).to(param.device))
+        self._steps = {name: int(saved["steps"][name]) for name in self._params}
         for name, value in saved["settings"].items():
             setattr(self, name, tuple(value) if isinstance(value, list) else value)
 

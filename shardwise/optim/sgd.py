@@ -15,7 +15,6 @@ class SGD(Optimizer):
 
     _update = sgd_update
     _settings = ("lr", "momentum", "weight_decay", "nesterov")
-    _number_count = 5
     _splits_updates = False
 
     def __init__(

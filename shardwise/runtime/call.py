@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextvars
+import hashlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +30,16 @@ if TYPE_CHECKING:
 OVERWRITTEN_FROM_BYTES = 32 * 1024
 
 
+def _errstate_variable() -> contextvars.ContextVar[Any]:
+    with np.errstate(all="ignore"):
+        inside = contextvars.copy_context()
+    return next(variable for variable, value in inside.items() if variable.get(None) is not value)
+
+
+FLOAT_ERRORS = _errstate_variable()
+"""Where NumPy keeps `np.errstate`. Reading it shows a change far sooner than `np.geterr` would."""
+
+
 @dataclass(frozen=True, eq=False)
 class Site:
     """Where a kernel's blocks lie in their tensors. Entries for absent tensors are None."""
@@ -37,6 +49,13 @@ class Site:
     outputs: tuple[Any, ...]
     input_boxes: tuple[Any, ...]
     output_boxes: tuple[Any, ...]
+    _known: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
+
+    def once(self, function: Callable[..., Any], *options: Any) -> Any:
+        """`function(site, *options)`, for options of the op, which are the same in every call at a site."""
+        if function not in self._known:
+            self._known[function] = function(self, *options)
+        return self._known[function]
 
     @property
     def box(self) -> Box:
@@ -50,20 +69,20 @@ class Site:
 
 
 class Call:
-    """Making a Call is pure. It looks at this process's rank only when it first runs."""
+    """Making a Call is pure. It looks at this process's rank only when it is bound."""
 
     def __init__(
         self,
         op: Op,
-        label: str,
+        attrs: dict[str, Any],
         inputs: tuple[TensorSpec | None, ...],
         ready: tuple[TensorSpec | None, ...],
         transfers: tuple[tuple[int, Transfer], ...],
         outputs: tuple[TensorSpec | None, ...],
         reduce_first: tuple[int, DistAttr] | None = None,
     ) -> None:
-        self.op = op
-        self.label = label
+        self.op, self.attrs = op, attrs
+        self.label: str = attrs["cause"] if op.name == "reshard" else op.name
         """The op's name in the log."""
         self.inputs = inputs
         self.ready = ready
@@ -72,75 +91,78 @@ class Call:
         """By input, in the order they run."""
         self.outputs = outputs
         self.reduce_first = reduce_first
-        """An input that must take this reduced layout in place, after which the op is worked out again."""
+        """An input that must take this reduced layout in place, after which the op is called again."""
         self.cost = sum(transfer_cost(transfer) for _, transfer in transfers)
         self.output: Any = outputs[0]
+        self.has_one_output = len(outputs) == 1
         self.differentiable = [at for at, spec in enumerate(outputs) if spec and is_inexact(spec.dtype)]
         """The outputs that can have a gradient."""
+        self.may_raise: bool = op.raises(self) if callable(op.raises) else op.raises
+        """Whether the kernel can refuse its data."""
+        self.safe_ints = _safe_ints(inputs, outputs)
+        """The Python integers that the kernel is sure to take; None if it gets none that it could refuse."""
+        self.may_cut = bool(self.cost or self.may_raise or self.safe_ints)
+        """Whether a recorder must look at it before it puts it off."""
+        self.reuses_memory = bool(op.overwrites) or (
+            op.takes_out and getattr(self.output, "nbytes", 0) >= OVERWRITTEN_FROM_BYTES
+        )
         self.kernel: Callable[..., Any] | None = None
-        """Bound to this rank; None until the first run, and on ranks that hold no output."""
+        """Bound to this rank and the options; None until then, and on ranks that hold no output."""
         self.direct: Callable[..., Any] | None = None
-        """The kernel, where running the call is nothing more than that."""
+        """`run` as a plain function of the blocks, once a run has shown that it is only the kernel."""
         self._routes: list[tuple[int, Route, Shape | None]] | None = None
         self._checked = False
-        self._lone_kernel: Callable[..., Any] | None = None
-        """The kernel, where it gives one block and overwrites none."""
 
-    def run(
-        self, blocks: list[Any], attrs: dict[str, Any], donated: Sequence[int] = (), source: str | None = None
-    ) -> list[Any]:
-        """The outputs' blocks. Entries of `blocks` are replaced by their resharded forms.
+    @cached_property
+    def digest(self) -> bytes:
+        """Equal on two ranks if they make the same call."""
+        specs = [spec and (str(spec), spec.mesh.ranks) for spec in (*self.inputs, *self.outputs)]
+        options = self.attrs if self.op.is_built_in else None
+        return hashlib.blake2b(repr((self.op.name, specs, options)).encode(), digest_size=8).digest()
+
+    @cached_property
+    def group(self) -> tuple[int, ...]:
+        """The ranks of the meshes that its transfers lie on."""
+        meshes = {mesh for _, moved in self.transfers for mesh in (moved.source.mesh, moved.target.mesh)}
+        return tuple(sorted({member for mesh in meshes for member in mesh.ranks}))
+
+    def run(self, blocks: list[Any], donated: Sequence[int] = ()) -> Any:
+        """The output's block, or a list for several. Entries of `blocks` become their resharded forms.
 
         The memory of the inputs in `donated` may be written to.
         """
-        routes = self._bind() if self._routes is None else self._routes
-        for index, route, view in routes:
+        for index, route, view in self.bind() if self._routes is None else self._routes:
             if view is not None:
                 blocks[index] = blocks[index].reshape(-1)[: math.prod(view)].reshape(view)
-            blocks[index] = route.run(blocks[index], self.label, source)
+            blocks[index] = route.run(blocks[index], self.label)
         if self.kernel is None:
-            return [None] * len(self.outputs)
+            return None if self.has_one_output else [None] * len(self.outputs)
         if timeline.recordings:
-            return timeline.timed(partial(self._compute, blocks, attrs, donated), self.label, source)
-        return self._compute(blocks, attrs, donated)
+            return timeline.timed(partial(self._compute, blocks, donated), self.label, None)
+        return self._compute(blocks, donated)
 
-    def shortcut(self, attrs: dict[str, Any]) -> Callable[..., Any] | None:
-        """`run` as a function from blocks to a block, once a run has shown that it is no more than that."""
-        routes, label = self._routes or (), self.label
-        if self._lone_kernel is None or any(view is not None for _, _, view in routes):
-            return None
-        kernel = partial(self._lone_kernel, **attrs)
-
-        def run(*given: Any) -> Any:
-            blocks = [*given]
-            for index, route, _ in routes:
-                blocks[index] = route.run(blocks[index], label)
-            return kernel(*blocks)
-
-        return run if routes else kernel
-
-    def _compute(self, blocks: list[Any], attrs: dict[str, Any], donated: Sequence[int]) -> list[Any]:
-        assert self.kernel is not None
-        op, arguments, options = self.op, blocks, attrs
-        if op.overwrites:
-            arguments = list(blocks)
-            for index in op.overwrites:
-                if blocks[index] is not None and (
-                    index not in donated or not blocks[index].flags.c_contiguous
-                ):
-                    arguments[index] = buffers.copy(blocks[index])
-        elif donated and op.takes_out:
+    def _compute(self, blocks: list[Any], donated: Sequence[int]) -> Any:
+        kernel: Any = self.kernel
+        if self.op.overwrites:
+            blocks = list(blocks)
+            for index in self.op.overwrites:
+                block = blocks[index]
+                if block is not None and (index not in donated or not block.flags.c_contiguous):
+                    blocks[index] = buffers.copy(block)
+        else:
             for index in donated:
                 if self.inputs[index] is self.output and self.ready[index] is self.output:
-                    options = {**attrs, "out": blocks[index]}
+                    kernel = partial(kernel, out=blocks[index])
                     break
-        result = self.kernel(*arguments, **options)
-        results = [result] if len(self.outputs) == 1 else list(result)
+        result = kernel(*blocks)
         if not self._checked:
-            self._check(results)
-        return results
+            self._check([result] if self.has_one_output else list(result))
+        return result
 
-    def _bind(self) -> list[tuple[int, Route, Shape | None]]:
+    def bind(self) -> list[tuple[int, Route, Shape | None]]:
+        """Plan this rank's share. Raises what the job or its devices have against the call."""
+        if self._routes is not None:
+            return self._routes
         me, routes = rank(), []
         require_in_world(self.output.mesh)
         for spec in filter(None, self.outputs):
@@ -161,6 +183,8 @@ class Call:
         op, kernel, output = self.op, self.op.kernel, self.output
         if output.device != "cpu":
             kernel = with_numpy_dtypes(kernel, self.outputs)
+        if self.attrs:
+            kernel = partial(kernel, **self.attrs)
         if op.takes_site:
             boxes = [
                 tuple(spec.box(me) if spec and me in spec.mesh else None for spec in specs)
@@ -170,7 +194,7 @@ class Call:
         if op.takes_out and len(self.outputs) == 1 and output.device == "cpu":
             shape = output.local_shape(me)
             if np.prod(shape) * output.dtype.itemsize >= buffers.POOLED_BYTES:
-                kernel = partial(_into_pooled, kernel, shape, output.dtype)
+                kernel = partial(_into_pooled, kernel, buffers.allocator(shape, output.dtype, "cpu"))
         if any(spec is not None and not spec.shape for spec in self.outputs):
             kernel = partial(_without_scalars, kernel)
         return kernel
@@ -188,25 +212,28 @@ class Call:
                     f"`dtype` and signature declare {declared[0]} and {declared[1]}"
                 )
         self._checked = True
-        if not self.op.overwrites and len(self.outputs) == 1:
-            self._lone_kernel = self.kernel
-            self.direct = None if self.transfers else self.kernel
+        if not self.op.overwrites and not self.transfers:
+            self.direct = self.kernel
+
+
+def _safe_ints(inputs: Sequence[TensorSpec | None], outputs: Sequence[TensorSpec | None]) -> range | None:
+    if not any(spec and not spec.shape and spec.dtype == np.int_ for spec in inputs):
+        return None
+    if not any(spec and spec.dtype.kind in "biu" for spec in outputs):
+        return None
+    limits = [np.iinfo(spec.dtype) for spec in (*inputs, *outputs) if spec and spec.dtype.kind in "iu"]
+    return range(max(limit.min for limit in limits), min(limit.max for limit in limits) + 1)
 
 
 def _into_pooled(
-    kernel: Callable[..., Any],
-    shape: tuple[int, ...],
-    dtype: np.dtype,
-    *blocks: Any,
-    out: Any = None,
-    **attrs: Any,
+    kernel: Callable[..., Any], new_block: Callable[[], Any], *blocks: Any, out: Any = None
 ) -> Any:
-    return kernel(*blocks, out=buffers.empty(shape, dtype) if out is None else out, **attrs)
+    return kernel(*blocks, out=new_block() if out is None else out)
 
 
-def _without_scalars(kernel: Callable[..., Any], *blocks: Any, **attrs: Any) -> Any:
+def _without_scalars(kernel: Callable[..., Any], *blocks: Any, **out: Any) -> Any:
     """NumPy returns scalars in place of 0-D arrays."""
-    result = kernel(*blocks, **attrs)
+    result = kernel(*blocks, **out)
     if type(result) is np.ndarray:
         return result
     if isinstance(result, (tuple, list)):

@@ -12,14 +12,14 @@ from shardwise.backend.devices import Array, device_of, module_for, to_device
 from shardwise.backend.dtypes import as_dtype
 from shardwise.comm.execute import run_steps
 from shardwise.comm.plan import Transfer, plan_transfer
-from shardwise.comm.strict import check_replicas
 from shardwise.comm.world import init_mesh, rank, require_in_world, world_size
 from shardwise.errors import ArgumentError, DTypeError, ShapeError
 from shardwise.layout import DistAttr, PlacementsLike, ProcessMesh, TensorSpec, as_attr, as_shape, box_slices
-from shardwise.runtime.dispatch import replicated
-from shardwise.runtime.mode import mode
+from shardwise.runtime.interpreter import EAGER
+from shardwise.runtime.mode import mode, require_values, switched
 from shardwise.runtime.moves import moved
-from shardwise.runtime.tensor import DistTensor, require_values
+from shardwise.runtime.operands import check_declared_replicas
+from shardwise.runtime.tensor import DistTensor
 
 _DESCRIPTION_BYTES = 256
 
@@ -46,17 +46,17 @@ def shard_tensor(
         array = _as_array(array)
         layout, device = as_attr(placements, mesh, array.ndim), device or device_of(array)
         module_for(device)
-        if mode.tracer is not None:
-            tensor = replicated(array, mesh, device)
-        else:
+        spec = TensorSpec(array.shape, layout.reduced(), as_dtype(array.dtype), device)
+        if mode.interpreter.has_values:
             require_in_world(mesh)
-            check_replicas(array, DistAttr.replicated(mesh, 0), "the array passed to shard_tensor")
-            spec, block = TensorSpec(array.shape, layout.reduced(), as_dtype(array.dtype), device), None
-            if rank() in mesh:
-                block = to_device(
-                    buffers.copy(array[(*box_slices(spec.box(rank())), ...)], spec.dtype), device
-                )
-            tensor = DistTensor(block, spec)
+        check_declared_replicas(array, DistAttr.replicated(mesh, 0), "the array passed to shard_tensor")
+
+        def own_part(_: bool) -> Array:
+            return to_device(
+                buffers.copy(array[(*box_slices(spec.box(rank())), ...)], spec.dtype), spec.device
+            )
+
+        tensor = DistTensor(mode.interpreter.constant(spec, own_part), spec)
         tensor = moved(tensor, layout, "shard_tensor")
     tensor.requires_grad = requires_grad
     return tensor
@@ -77,7 +77,8 @@ def _from_one_rank(
     if block is not None:
         block = to_device(buffers.contiguous(block, dtype), device)
     origin = TensorSpec(shape, DistAttr.replicated(ProcessMesh([src]), len(shape)), dtype, device)
-    tensor = moved(DistTensor(block, origin), layout, "shard_tensor")
+    with switched(interpreter=EAGER):
+        tensor = moved(DistTensor(block, origin), layout, "shard_tensor")
     if block is not None and tensor._block is not None and not buffers.is_exclusive([tensor._block], 0, 1):
         tensor._block = buffers.copy(tensor._block)
     return tensor
@@ -96,7 +97,8 @@ def from_local(
     With `shape`, nothing is sent and the tensor takes the array over. Without it, blocks may have any
     lengths along sharded axes, and are rebalanced; every rank of the world then makes the call.
     """
-    require_values("from_local")
+    if shape is None or not mode.interpreter.has_values:
+        require_values("from_local")
     if isinstance(local, DistTensor):
         raise DTypeError("from_local takes this rank's plain block, not a DistTensor")
     as_attr(None, mesh, 0)
@@ -121,8 +123,11 @@ def from_local(
                 f"rank {rank()} holds a block of shape {spec.local_shape(rank())} of {spec}, but passed "
                 f"{block.shape}; leave out `shape` to have blocks of any lengths rebalanced"
             )
-        tensor = DistTensor(block if rank() in mesh else None, spec)
-    check_replicas(tensor._block, tensor._spec.attr, "the block passed to from_local")
+        storage = mode.interpreter.constant(
+            spec, lambda must_copy: buffers.copy(block) if must_copy else block
+        )
+        tensor = DistTensor(storage, spec)
+    check_declared_replicas(tensor._block, tensor._spec.attr, "the block passed to from_local")
     tensor.requires_grad = requires_grad
     return tensor
 

@@ -1,39 +1,26 @@
-"""Switches that hold for every op in this process."""
+"""Switches that hold for every op of a thread, and scopes that change them."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
-from shardwise.layout import TensorSpec
-
-if TYPE_CHECKING:
-    from shardwise.runtime.call import Call
-
-
-class Tracer(Protocol):
-    """Takes the place of execution. While one is set, a tensor's block is whatever the tracer returned."""
-
-    def run(
-        self, call: Call, operands: tuple[Any, ...], attrs: dict[str, Any]
-    ) -> tuple[list[Any], list[Any]]:
-        """Stands for `Call.run`: the blocks of the resharded inputs, and of the outputs."""
-
-    def constant(self, array: Any, spec: TensorSpec) -> Any:
-        """The block of a tensor made from the plain array `array`, which holds the whole value."""
-
-    def live(self, produce: Callable[[], Any], spec: TensorSpec) -> Any:
-        """The block of a small replicated tensor whose value is `produce()`, called anew for each run."""
+from shardwise.comm import log
+from shardwise.errors import UsageError
+from shardwise.runtime.interpreter import EAGER, Interpreter
 
 
-class _Mode:
-    __slots__ = ("implicit_comm", "records_grad", "tracer")
-
+class _Mode(threading.local):
     def __init__(self) -> None:
         self.records_grad = True
         self.implicit_comm = True
-        self.tracer: Tracer | None = None
+        self.interpreter: Interpreter = EAGER
+        self.draw_logs: list[tuple[list[Any], Iterator[Any]]] = []
+        """One for each function under `recompute` that is running."""
+        self.journal: Callable[[Any], None] | None = None
+        """While a function is planned, it notes what to put back."""
 
 
 mode = _Mode()
@@ -42,13 +29,11 @@ mode = _Mode()
 @contextmanager
 def switched(**switches: Any) -> Iterator[None]:
     before = {name: getattr(mode, name) for name in switches}
-    for name, value in switches.items():
-        setattr(mode, name, value)
+    vars(mode).update(switches)
     try:
         yield
     finally:
-        for name, value in before.items():
-            setattr(mode, name, value)
+        vars(mode).update(before)
 
 
 def no_grad() -> AbstractContextManager[None]:
@@ -59,3 +44,30 @@ def no_grad() -> AbstractContextManager[None]:
 def no_implicit_comm() -> AbstractContextManager[None]:
     """An op inside that would move its inputs between ranks raises instead. `reshard` still works."""
     return switched(implicit_comm=False)
+
+
+@contextmanager
+def comm_log() -> Iterator[log.CommLog]:
+    """Record this rank's transfers inside the `with` block."""
+    mode.interpreter.cut()
+    with log.comm_log() as transfers:
+        try:
+            yield transfers
+        finally:
+            mode.interpreter.cut()
+
+
+def before_change(state: Any) -> None:
+    """Call it before a tensor, slot, optimizer or generator changes, so that the planners can undo that."""
+    if mode.journal is not None:
+        mode.journal(state)
+
+
+def require_values(what: str) -> None:
+    """For code that reads blocks or talks to other ranks by itself, after all that was put off."""
+    if not mode.interpreter.has_values:
+        raise UsageError(
+            f"{what} needs a tensor's value, which is not known while a function is planned and has no data; "
+            "plan the part of it that reads none, or choose between values with np.where"
+        )
+    mode.interpreter.cut()

@@ -9,56 +9,16 @@ from typing import Any
 import numpy as np
 
 from shardwise.backend import buffers
-from shardwise.backend.devices import Array, module_for, to_device
-from shardwise.comm.execute import Route
-from shardwise.comm.plan import Transfer, plan_transfer
+from shardwise.backend.devices import module_for, to_device
 from shardwise.comm.world import init_mesh, rank
-from shardwise.errors import DTypeError, UsageError
-from shardwise.layout import DistAttr, PlacementsLike, ProcessMesh, Shape, TensorSpec, as_attr
-from shardwise.rules import Signature
+from shardwise.errors import DTypeError, ShapeError, UsageError
+from shardwise.layout import DistAttr, PlacementsLike, ProcessMesh, TensorSpec, as_attr
 from shardwise.runtime.call import OVERWRITTEN_FROM_BYTES, Call
-from shardwise.runtime.cost import Free
-from shardwise.runtime.dispatch import Function
+from shardwise.runtime.dispatch import Function, bind, reshard_op, unchanged
+from shardwise.runtime.mode import mode, require_values
 from shardwise.runtime.op import like_first
-from shardwise.runtime.registry import implements
-from shardwise.runtime.tensor import DistTensor, require_values
-
-
-def _unchanged(x: Shape, **_: Any) -> Signature:
-    return Signature.elementwise([x], linear=((0,),), only_moves=True)
-
-
-def _compact(block: Array, *, cause: str) -> Array:
-    """A view of a much larger block would keep all of that alive."""
-    base = block.base
-    return buffers.copy(block) if getattr(base, "nbytes", 0) > block.nbytes + 4096 else block
-
-
-class _Reshard(Function):
-    """The op that is nothing but a transfer. `cause` names it in the log."""
-
-    def make_call(self, operands: Sequence[Any], layout: DistAttr | None, attrs: dict[str, Any]) -> Call:
-        assert layout is not None
-        (given,) = operands
-        transfer = Transfer(given.with_attr(given.attr), layout)
-        transfers = () if layout is given.attr else ((0, transfer),)
-        result = given.with_attr(layout)
-        return Call(self, attrs["cause"], (given,), (result,), transfers, (result,))
-
-
-# The gradient is the same value; `backward` brings it to the input's layout.
-reshard_op = _Reshard(
-    "reshard", _unchanged, _compact, gradient=lambda g, *_, **__: (g,), saves=(), cost=Free()
-)
-
-
-@implements("reshard")
-def _reshard(
-    x: DistTensor, placements: PlacementsLike, mesh: ProcessMesh | None = None, cause: str = "reshard"
-) -> DistTensor:
-    mesh = mesh or (placements if type(placements) is DistAttr else x._spec.attr).mesh
-    layout = as_attr(placements, mesh, len(x._spec.shape))
-    return reshard_op(x, layout=layout, cause=cause)
+from shardwise.runtime.storage import block_of
+from shardwise.runtime.tensor import DistTensor
 
 
 def reshard(x: DistTensor, placements: PlacementsLike, mesh: ProcessMesh | None = None) -> DistTensor:
@@ -67,12 +27,13 @@ def reshard(x: DistTensor, placements: PlacementsLike, mesh: ProcessMesh | None 
         raise DTypeError(
             f"reshard takes a DistTensor, not {type(x).__name__}; use sw.shard_tensor for arrays"
         )
-    return _reshard(x, placements, mesh)
+    mesh = mesh or (placements if type(placements) is DistAttr else x._spec.attr).mesh
+    return bind(reshard_op, (x,), {"cause": "reshard"}, as_attr(placements, mesh, len(x._spec.shape)))
 
 
 def moved(x: DistTensor, layout: DistAttr, cause: str) -> DistTensor:
     """`x` in `layout`, logged as part of the op `cause`; `x` itself if it is there."""
-    return x if x._spec.attr is layout else reshard_op(x, layout=layout, cause=cause)
+    return x if x._spec.attr is layout else bind(reshard_op, (x,), {"cause": cause}, layout)
 
 
 def reduced(x: DistTensor, cause: str) -> DistTensor:
@@ -80,16 +41,17 @@ def reduced(x: DistTensor, cause: str) -> DistTensor:
     return moved(x, x._spec.attr.reduced(), cause)
 
 
-@implements("whole")
 def _whole_on_host(x: DistTensor, everywhere: bool) -> np.ndarray:
     """It may be the tensor's own memory."""
-    require_values("reading a tensor (numpy(), item(), float(), `if`)")
-    block = _route_to_whole(x._spec, everywhere).run(x._block, "numpy")
-    return block if x._spec.device == "cpu" else to_device(block, "cpu")  # type: ignore[return-value]
+    if not mode.interpreter.has_values:
+        require_values("reading a tensor (numpy(), item(), float(), `if`)")
+    layout = _whole_layout(x._spec, everywhere)
+    block = block_of(moved(x if x._slot is None else x.detach(), layout, "numpy"))
+    return block if x._spec.device == "cpu" else to_device(block, "cpu")
 
 
-@implements("numpy")
-def _whole_value(x: DistTensor, everywhere: bool) -> np.ndarray:
+def whole_value(x: DistTensor, *, everywhere: bool = False) -> np.ndarray:
+    """The whole value, on every rank of the mesh or, with `everywhere`, of the world. Collective."""
     blocks = [_whole_on_host(x, bool(everywhere))]
     if x._spec.device != "cpu":
         return blocks[0]
@@ -98,30 +60,33 @@ def _whole_value(x: DistTensor, everywhere: bool) -> np.ndarray:
     return blocks[0]
 
 
+def item(x: DistTensor) -> Any:
+    if x._spec.size != 1:
+        raise ShapeError(f"only a tensor of one element is a Python scalar, but the shape is {x.shape}")
+    return _whole_on_host(x, False).item()
+
+
 @lru_cache(maxsize=1024)
-def _route_to_whole(spec: TensorSpec, everywhere: bool) -> Route:
+def _whole_layout(spec: TensorSpec, everywhere: bool) -> DistAttr:
     mesh = init_mesh() if everywhere and spec.mesh.size() != init_mesh().size() else spec.mesh
     if rank() not in mesh:
         raise UsageError(
             f"rank {rank()} is outside {mesh} and holds none of this tensor; "
             "call x.numpy(everywhere=True) on all ranks"
         )
-    whole = DistAttr.replicated(mesh, spec.ndim)
-    return Route(
-        () if whole is spec.attr else plan_transfer(Transfer(spec.with_attr(spec.attr), whole), rank())
-    )
+    return DistAttr.replicated(mesh, spec.ndim)
 
 
 class _ToDevice(Function):
     def make_call(self, operands: Sequence[Any], layout: DistAttr | None, attrs: dict[str, Any]) -> Call:
         (given,) = operands
         result = TensorSpec(given.shape, given.attr, given.dtype, attrs["device"], given.gathered)
-        return Call(self, self.name, (given,), (given,), (), (result,))
+        return Call(self, attrs, (given,), (given,), (), (result,))
 
 
 _to = _ToDevice(
     "to",
-    _unchanged,
+    unchanged,
     to_device,
     gradient=lambda g, _, x, device: (g.to(x.device),),
     saves=(),
@@ -129,7 +94,6 @@ _to = _ToDevice(
 )
 
 
-@implements("to")
 def to(x: DistTensor, device: str) -> DistTensor:
     module_for(device)
     return x.copy() if device == x.device else _to(x, device=device)

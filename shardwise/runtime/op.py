@@ -50,9 +50,13 @@ class Op:
         is for an op that no layout makes local. Given the specs that the rule chose, it returns for some
         inputs a Transfer that fetches the elements each rank needs. If its source has another shape than
         the input, it describes the leading elements of each block.
+    raises
+        says that the kernel can refuse its data. Such an op is never put off, so that `try` works.
     cost
         is what the kernel costs, for planning.
     """
+
+    is_built_in = True
 
     def __init__(
         self,
@@ -66,6 +70,7 @@ class Op:
         exchange: Fetch | None = None,
         overwrites: tuple[int, ...] = (),
         takes_out: bool = False,
+        raises: bool | Callable[[Call], bool] = False,
         cost: Cost = ELEMENTWISE,
         **signature_fields: Any,
     ) -> None:
@@ -78,6 +83,7 @@ class Op:
         self.exchange = exchange
         self.overwrites = overwrites
         self.takes_out = takes_out
+        self.raises = raises
         self.cost = cost
         self.takes_site = inspect.isfunction(kernel) and "site" in inspect.signature(kernel).parameters
         OPS[name] = self
@@ -117,7 +123,7 @@ class Op:
                     transfers.append((index, window))
             if reduce_first is None and (reduced := _reduced_layout(stored, target.attr)):
                 reduce_first = (index, reduced)
-        return Call(self, self.name, given, ready, tuple(transfers), outputs, reduce_first)
+        return Call(self, attrs, given, ready, tuple(transfers), outputs, reduce_first)
 
     def _dtypes(self, operands: Sequence[Any], attrs: dict[str, Any], signature: Signature) -> list[Any]:
         # A scalar's value is no part of the cache key, so only its type may count.

@@ -20,6 +20,7 @@ from shardwise.comm.world import init_mesh, rank
 from shardwise.errors import ArgumentError, UsageError
 from shardwise.layout import ProcessMesh, Shard
 from shardwise.runtime.distribute import from_local
+from shardwise.runtime.mode import mode
 from shardwise.runtime.tensor import DistTensor
 
 
@@ -103,6 +104,7 @@ def profile(path: str | os.PathLike[str] | None = None) -> Iterator[Profile]:
     timeline.recordings.append(spans)
     try:
         yield result
+        mode.interpreter.cut()
     finally:
         timeline.recordings.pop()
     seconds = time.perf_counter() - origin

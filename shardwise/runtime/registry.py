@@ -1,4 +1,4 @@
-"""Where DistTensor's operators and methods, and NumPy's protocols, find their implementations."""
+"""Where NumPy's protocols, and the methods named after its functions, find their implementations."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 F = TypeVar("F", bound=Callable[..., Any])
 
 HANDLERS: dict[Any, Callable[..., Any]] = {}
-"""By NumPy function or ufunc; or by name, for what NumPy has no function for."""
+"""By NumPy function, by ufunc, or by a ufunc and one of its methods."""
 
 
 def implements(*keys: Any) -> Callable[[F], F]:

@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 
 from shardwise.layout import TensorSpec
+from shardwise.runtime.mode import mode
 
 _clock = itertools.count()
 
 
 def now() -> int:
-    """Less than the `order` of every node that is recorded later."""
+    """Less than the `order` of every entry that is recorded later."""
     return next(_clock)
 
 
-class Node:
+class TapeEntry:
     """One recorded call. Every rank records the same ones in the same order."""
 
     __slots__ = ("gradient", "inputs", "name", "order", "outputs")
@@ -41,13 +42,13 @@ class Node:
 
 
 class Slot:
-    """Where a tensor's gradient goes: to an output of a node or, for a leaf, to `grad`."""
+    """Where a tensor's gradient goes: to an output of an entry or, for a leaf, to `grad`."""
 
-    __slots__ = ("grad", "grad_dtype", "index", "node", "spec")
+    __slots__ = ("__weakref__", "entry", "grad", "grad_dtype", "index", "spec")
 
-    def __init__(self, spec: TensorSpec, node: Node | None = None, index: int = 0) -> None:
+    def __init__(self, spec: TensorSpec, entry: TapeEntry | None = None, index: int = 0) -> None:
         self.spec = spec
-        self.node = node
+        self.entry = entry
         self.index = index
         self.grad: Any = None
         self.grad_dtype: np.dtype = spec.dtype
@@ -65,20 +66,18 @@ class Accumulable:
         return self.compute()
 
 
-_draw_logs: list[tuple[list[Any], Iterator[Any]]] = []
-
-
 def remembered(draw: Callable[[], Any]) -> Any:
     """`draw()`, except that a function which is being recomputed gets what it got the first time."""
-    if not _draw_logs:
+    logs = mode.draw_logs
+    if not logs:
         return draw()
     # The innermost function that has been here before knows the answer.
-    for depth in reversed(range(len(_draw_logs))):
-        if (value := next(_draw_logs[depth][1], None)) is not None:
+    for depth in reversed(range(len(logs))):
+        if (value := next(logs[depth][1], None)) is not None:
             break
     else:
         depth, value = -1, draw()
-    for log, _ in _draw_logs[depth + 1 :]:
+    for log, _ in logs[depth + 1 :]:
         log.append(value)
     return value
 
@@ -86,13 +85,8 @@ def remembered(draw: Callable[[], Any]) -> Any:
 @contextmanager
 def remembering(log: list[Any]) -> Iterator[None]:
     """Inside, `remembered` gives the entries of `log`, and then adds new ones to it."""
-    _draw_logs.append((log, iter(tuple(log))))
+    mode.draw_logs.append((log, iter(tuple(log))))
     try:
         yield
     finally:
-        _draw_logs.pop()
-
-
-def is_remembering() -> bool:
-    """Whether a function under `recompute` is running."""
-    return bool(_draw_logs)
+        mode.draw_logs.pop()

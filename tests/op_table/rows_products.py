@@ -3,7 +3,6 @@
 import numpy as np
 
 import shardwise as sw
-from shardwise.runtime.op import OPS
 from tests.op_table.harness import Row, integers, real
 
 
@@ -42,13 +41,6 @@ ROWS = [
         lambda *terms: sw.add_n(terms),
         *(real(5, 3, seed=s) for s in range(3)),
         reference=lambda *t: sum(t),
-    ),
-    Row(
-        "add_scaled",
-        lambda y, x: OPS["add_scaled"](y, x, np.float64(2.5)),
-        real(5, 3),
-        real(5, 3, seed=1),
-        reference=lambda y, x: y + 2.5 * x,
     ),
     Row(
         "fused", sw.fused_linear_param_grad_add, real(5, 3), real(5, 2), real(3, 2), real(2), reference=fused

@@ -1,6 +1,5 @@
 import numpy as np
 
-from shardwise.runtime.op import OPS
 from tests.op_table.harness import Row, bools, integers, real
 
 M, T, V = real(5, 3), real(3, 2, 5), real(7)
@@ -81,13 +80,6 @@ ROWS = [
     Row("diff", lambda x: np.diff(x, axis=0), M),
     Row("second diff between zeros", lambda x: np.diff(x, 2, 0, prepend=0, append=0), real(17, 3)),
     Row("third diff after a zero", lambda x: np.diff(x, 3, prepend=0), V),
-    Row(
-        "add_diff",
-        lambda y, x: OPS["add_diff"](y, x, -1.0, axis=1, zeros=(1, 1)),
-        real(3, 5),
-        real(3, 5, seed=1),
-        reference=lambda y, x: y - np.diff(x, 2, prepend=0, append=0),
-    ),
     Row("diff of bools", lambda x: np.diff(x, 2), bools(2, 9), layouts=4),
     Row("slice", lambda x: x[::-2, 1:], M),
     Row("two slices of one tensor", lambda x: x[1:] * x[:-1] + x[0], M),

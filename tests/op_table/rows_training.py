@@ -3,9 +3,10 @@
 import numpy as np
 
 import shardwise as sw
+from shardwise.ops.buckets import reduced_together
 from shardwise.ops.nn.linear import linear
 from shardwise.ops.nn.positions import rotate, store_at
-from shardwise.ops.nn.updates import reduced_together, sum_of_squares
+from shardwise.ops.nn.updates import sum_of_squares
 from tests.op_table.harness import Row, integers, real
 
 COS, SIN = np.cos(real(3, 2)), np.sin(real(3, 2))

@@ -1,6 +1,5 @@
 """Runs the rows; see harness.py for how to write one."""
 
-import functools
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import shardwise as sw
-from shardwise.runtime.dispatch import Function
+from shardwise.runtime.interpreter import Interpreter
 from tests.op_table.harness import Row, all_rows, check_row, real
 
 # In a fresh process, where no test has declared ops of its own.
@@ -28,16 +27,11 @@ reached, finished = set(), set()
 
 @pytest.fixture(autouse=True)
 def note_ops(monkeypatch):
-    def noting(method):
-        @functools.wraps(method)
-        def call(self, *operands, **attrs):
-            reached.add(self.name)
-            return method(self, *operands, **attrs)
+    def noting(self, call, *arguments, run=Interpreter.run):
+        reached.add(call.op.name)
+        return run(self, call, *arguments)
 
-        return call
-
-    for name in ("__call__", "consuming"):
-        monkeypatch.setattr(Function, name, noting(getattr(Function, name)))
+    monkeypatch.setattr(Interpreter, "run", noting)
 
 
 @pytest.mark.ranks(4)

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import shardwise as sw
-from shardwise.kernels.cpu.differences import add_difference, difference
 from shardwise.kernels.reference import differences as plain
 from shardwise.kernels.reference.differences import Stencil
 from tests.support import all_layouts, assert_same, distribute, sample, world_meshes
@@ -54,32 +53,6 @@ def test_ends_that_are_equal_numbers_keep_their_own_dtypes(mesh, dtype):
         assert_same(np.diff(x, prepend=end), np.diff(array, prepend=end))
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("width", [1, 3, 16, 37, 128, 133])
-@pytest.mark.parametrize("leading", [(), (3,)])
-def test_the_fused_loop_handles_every_kind_of_edge(dtype, width, leading):
-    axis = len(leading)
-
-    def shape(length):
-        return (*leading, length) if width == 1 else (*leading, length, width)
-
-    for lengths, zeros in itertools.product(
-        itertools.product((1, 2, 3, 17, 18, 19, 32, 33, 34, 37), range(3), range(3)),
-        itertools.product(range(3), repeat=2),
-    ):
-        own, before, after = (sample(shape(length), dtype, seed) for seed, length in enumerate(lengths))
-        head, tail = (np.zeros(shape(count), dtype) for count in zeros)
-        expected = np.diff(np.concatenate([head, before, own, after, tail], axis), 2, axis)
-        halo = np.concatenate([before, after], axis)
-        found = difference(own, halo, np.full_like(expected, np.nan), Stencil(2, axis, zeros, *lengths[1:]))
-        np.testing.assert_array_equal(found, expected)
-        if sum(zeros) == 2:
-            total = sample(own.shape, dtype, seed=3)
-            expected = total - np.diff(np.concatenate([head, own, tail], axis), 2, axis)
-            add_difference(total, own, -1.0, axis=axis, zeros=zeros, out=total)
-            np.testing.assert_array_equal(total, expected)
-
-
 @pytest.mark.ranks(1, 3)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("shape", [(47, 53, 61), (1, 2, 70001), (70001, 1, 2)])
@@ -102,9 +75,7 @@ def test_sums_of_differences_equal_numpys_bit_for_bit(mesh, shape, dtype):
     arrays = sample(shape, dtype), sample(shape, dtype, seed=1)
     for split, axis in itertools.product((0, 2), range(3)):
         tensors = [sw.shard_tensor(array, mesh, [sw.Shard(split)]) for array in arrays]
-        with sw.profile() as profile:
-            results = sums(*tensors, axis)
-        assert ("add_diff" in {row.op for row in profile.rows}) == (split != axis)
+        results = sums(*tensors, axis)
         for found, expected in zip(
             (*results, *sums(*tensors, axis), *tensors), (*sums(*arrays, axis) * 2, *arrays), strict=True
         ):

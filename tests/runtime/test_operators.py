@@ -1,20 +1,16 @@
-"""Operators on large tensors reuse and skip temporaries. That must never show in a value."""
+"""Operators on large tensors, whose memory is pooled and donated. That must never show in a value."""
 
 import functools
 import operator
 import random
-import warnings
 import weakref
 
-import numba  # noqa: F401  (with it loaded, the one-pass kernel is taken at once)
 import numpy as np
 import pytest
 
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard
 from shardwise.errors import UsageError
-from shardwise.kernels.cpu import scaled as fused
-from shardwise.kernels.reference import scaled
 from tests.support import assert_same, distribute, sample
 
 pytestmark = pytest.mark.ranks(2)
@@ -74,57 +70,6 @@ def test_random_expressions_equal_numpys_bit_for_bit(mesh, dtype):
             assert_bits(given[name], array)
 
 
-def test_a_temporary_lends_its_memory(mesh, monkeypatch):
-    x, y = spread(mesh, A, B)
-    leased, empty = [], sw.comm.buffers.empty
-    monkeypatch.setattr(sw.comm.buffers, "empty", lambda *a: leased.append(a) or empty(*a))
-    result = 1 / (np.exp(x) * y - x + 3)
-    assert len(leased) == 1
-    assert_same(result, 1 / (np.exp(A) * B - A + 3))
-
-
-@pytest.mark.parametrize("factor", [2, 0.3, np.float64(0.3), "tensor"])
-def test_a_scaled_term_is_added_in_one_op(mesh, factor):
-    x, y = spread(mesh, A, B)
-    a, number = (sw.full((), 0.3, mesh), 0.3) if factor == "tensor" else (factor, factor)
-    for expression in (lambda: y + a * x, lambda: x * a + y, lambda: y - a * x):
-        assert ops_of(expression) == ["add_scaled"]
-    where = y.local.ctypes.data
-    y += a * x
-    y += a * x
-    y -= x * a
-    assert y.local.ctypes.data == where
-    assert_bits(y, B + number * A + number * A - A * number)
-
-
-def test_a_product_that_no_sum_follows_is_computed_at_once(mesh):
-    (x,) = spread(mesh, A)
-    assert ops_of(lambda: 2 * x) == ops_of(lambda: [2 * x, 1 + 1]) == ["multiply"]
-    assert ops_of(lambda: np.diff(x, 2, prepend=0, append=0)) == ["diff"]
-
-
-def test_a_scaled_term_keeps_the_value_it_had(mesh):
-    x, y = spread(mesh, A, B)
-
-    def change():
-        nonlocal x
-        x += 1
-        return y
-
-    class Keeper:
-        def __radd__(self, other):
-            return other
-
-        __add__ = __radd__
-
-    result = 2 * x + change()
-    kept = Keeper() + 3 * x
-    change()
-    assert_bits(result, 2 * A + B)
-    assert_bits(kept, 3 * (A + 1))
-    assert type(kept) is sw.DistTensor
-
-
 def test_the_only_reference_is_not_taken_for_a_temporary(mesh):
     x, y = spread(mesh, A, B)
     boxed = np.empty(1, object)
@@ -137,50 +82,24 @@ def test_the_only_reference_is_not_taken_for_a_temporary(mesh):
             assert_bits(result, A * B + 1)
 
 
-def test_a_temporary_that_an_array_of_objects_uses_twice_is_an_error(mesh):
+def test_no_operand_is_used_up(mesh):
+    def fma(a, b, c):
+        return a * np.astype(b, float, copy=False) + c
+
+    x, y = spread(mesh, A, B)
+    assert_bits(fma(2.0, x, y), 2.0 * A + B)
+    assert_bits(fma(x, y, y), A * B + B)
     boxed = np.empty(1, object)
-    (boxed[0],) = spread(mesh, A)
-    with pytest.raises(UsageError, match="a name"):
-        (boxed + 1) + np.arange(2)
+    boxed[0] = x
+    assert_bits(((boxed + 1) + np.arange(2))[1], A + 1 + 1)
+    assert_bits(x, A)
 
 
-def test_gradients_and_traffic_are_those_of_named_steps(mesh):
-    def run(expression):
-        x = distribute(A, sw.DistAttr(mesh, [-1, -1], [0]), requires_grad=True)
-        y = sw.shard_tensor(B, mesh, [Shard(1)], requires_grad=True)
-        with sw.comm_log() as log:
-            result = expression(x, y)
-            result.sum().backward()
-        return [result, x.grad, y.grad], [(event.kind, event.bytes_received) for event in log.events]
-
-    def named(x, y):
-        steps = functools.reduce(operator.add, [operator.mul(2, x), np.exp(y), 1])
-        return operator.sub(operator.mul(steps, y), operator.mul(3, y))
-
-    (found, sent), (expected, planned) = run(lambda x, y: (2 * x + np.exp(y) + 1) * y - 3 * y), run(named)
-    assert sent == planned
-    for ours, theirs in zip(found, expected, strict=True):
-        assert_bits(ours, theirs.numpy())
-    (p,) = spread(mesh, A, placement=Partial())
-    assert (p + 2 * p).placements == (Partial(),)
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("at", [0, 40, 70, 130])
-def test_the_one_pass_kernel_rounds_and_warns_as_numpy_does(dtype, at):
-    def outcome(kernel, target, **errors):
-        blocks = [sample((131,), dtype), sample((131,), dtype, 1), np.empty(131, dtype)]
-        blocks[1][at] = np.finfo(dtype).max
-        with warnings.catch_warnings(record=True, action="always") as caught, np.errstate(**errors):
-            result = kernel(*blocks[:2], dtype(3.3), out=blocks[target])
-        return result is NotImplemented or result.tobytes(), [str(warning.message) for warning in caught]
-
-    for target in range(3):
-        expected = outcome(scaled.add_scaled.__wrapped__, target)
-        assert outcome(fused.add_scaled, target) == expected and "overflow" in expected[1][0]
-    with pytest.raises(FloatingPointError):
-        outcome(fused.add_scaled, 0, over="raise")
-    assert outcome(fused.add_scaled, 0, under="raise") == (True, [])
+def test_a_loop_over_rows_sees_its_own_writes(mesh):
+    (x,) = spread(mesh, np.ones((3, 4)), placement=Shard(1))
+    for index, row in enumerate(x):
+        x[(index + 1) % 3] += row
+    assert x.numpy()[:, 0].tolist() == [4, 2, 3]
 
 
 @pytest.mark.parametrize("placement", [Shard(0), Shard(1), Partial()])
@@ -202,22 +121,6 @@ def test_unpacking_is_one_op_each_way_unless_the_axis_is_sharded(mesh, placement
     assert_same(x.grad, np.stack([array[2], 0 * array[1], array[0]]))
     with pytest.raises(ValueError, match="too many values"):
         _, _ = x
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_compiled_function_folds_scalings_too(mesh, dtype):
-    def update(x, y, a, wide):
-        shared = 3 * y
-        return y - a * x, x * 0.3 + y, x - 2 * x, 0.5 * x - y, (x + shared) * shared, y + wide * x, y + x * y
-
-    arrays = A.astype(dtype), B.astype(dtype), np.array(0.7, dtype), np.array(0.7, np.longdouble)
-    step = sw.compile(update)
-    tensors = [*spread(mesh, *arrays[:2]), *spread(mesh, *arrays[2:], placement=Replicate())]
-    for _ in range(2):
-        for found, expected in zip(step(*tensors), update(*arrays), strict=True):
-            assert found.dtype == expected.dtype
-            np.testing.assert_array_equal(found.numpy(), expected)
-    assert step.program.op_counts["add_scaled"] == 3
 
 
 @pytest.mark.ranks(3)

@@ -1,6 +1,5 @@
 """A call that has run before takes shortcuts. They must notice all that has changed since."""
 
-import numba  # noqa: F401  (with it loaded, the one-pass kernels are taken at once)
 import numpy as np
 import pytest
 

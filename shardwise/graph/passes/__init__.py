@@ -1,1 +1,21 @@
-"""Rewrites that keep a program's values."""
+"""Rewrites that keep a program's values. They depend on specs alone, so every rank makes the same."""
+
+from shardwise.graph.passes.buckets import merge_small_reductions
+from shardwise.graph.passes.simplify import drop_dead_code, scatter_reductions, share_repeats
+from shardwise.graph.passes.weight_gradients import fuse_weight_gradients
+from shardwise.graph.program import Program
+
+_PASSES = (
+    drop_dead_code,
+    share_repeats,
+    scatter_reductions,
+    fuse_weight_gradients,
+    drop_dead_code,
+    merge_small_reductions,
+)
+
+
+def optimize(program: Program) -> Program:
+    for rewrite in _PASSES:
+        program = rewrite(program)
+    return program

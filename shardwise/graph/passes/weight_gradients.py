@@ -16,12 +16,14 @@ import numpy as np
 from shardwise.backend.devices import Array
 from shardwise.backend.dtypes import working_dtype
 from shardwise.graph.passes.products import Contraction, Finder, View
-from shardwise.graph.program import Node, Program, Value, expand, op_nodes, reshard_node
+from shardwise.graph.program import Context, Node, Program, Value, expand, op_nodes, reshard_node
+from shardwise.kernels.reference.products import IN_PLACE_FROM_ELEMENTS
 from shardwise.layout import DistAttr, Shape, TensorSpec
 from shardwise.ops.linalg.equations import LETTERS
 from shardwise.ops.linalg.matmul import fused_op
 from shardwise.rules import Rule, Signature
 from shardwise.runtime.call import Call, Site
+from shardwise.runtime.op import OPS
 
 
 @dataclass(eq=False)
@@ -52,19 +54,31 @@ def fuse_weight_gradients(program: Program) -> Program:
     for node in program.nodes:
         if node in rewritten or (weight := _weight_sum(node, finder)) is None:
             continue
+        if not program.is_agreed and _could_part_replicas(weight):
+            continue
         views = weight.terms[-1].arranged()
-        choices: list[tuple[_Sum | None, bool]] = [
+        candidates: list[tuple[_Sum | None, bool]] = [
             (bias, side == 0)
             for side in (1, 0)
             for bias in biases.get(finder.origin(views[side]), ())
             if bias.node not in rewritten and bias.node is not node and can_meet(node, bias.node)
         ]
-        for bias, of_x in choices + [(None, False)] * (node.call.op is not fused_op):
-            if nodes := _Rewrite(finder, node.source).fused(weight, bias, of_x):
+        for bias, of_x in candidates + [(None, False)] * (node.call.op is not fused_op):
+            if nodes := _Rewrite(finder, node.context).fused(weight, bias, of_x):
                 earlier, later = sorted((node, bias.node if bias else node), key=position.__getitem__)
                 rewritten[earlier], rewritten[later] = [], nodes
                 break
     return program.with_nodes([new for node in program.nodes for new in rewritten.get(node, (node,))])
+
+
+def _could_part_replicas(weight: _Sum) -> bool:
+    """Fusing changes the rounding, and a rank that keeps the product, or reads it, would not fuse."""
+    total = weight.node.output.spec
+    dtypes = {value.spec.dtype for term in weight.terms for value, _ in term.factors}
+    rounds_alike = (
+        total.size < IN_PLACE_FROM_ELEMENTS and dtypes == {total.dtype} and total.dtype.itemsize > 2
+    )
+    return total.attr.has_replicas and not rounds_alike and weight.node.call.op is not fused_op
 
 
 def _terms(node: Node) -> tuple[Value, ...]:
@@ -98,8 +112,8 @@ def _is_weight_gradient(term: Contraction, finder: Finder) -> bool:
 
 
 class _Rewrite:
-    def __init__(self, finder: Finder, source: str) -> None:
-        self.finder, self.source = finder, source
+    def __init__(self, finder: Finder, context: Context) -> None:
+        self.finder, self.context = finder, context
         self.nodes: list[Node] = []
 
     def fused(self, weight: _Sum, bias: _Sum | None, bias_of_x: bool) -> list[Node] | None:
@@ -139,13 +153,13 @@ class _Rewrite:
             whole = [t.spec.with_attr(DistAttr.replicated(t.spec.mesh, t.spec.ndim)) for t in totals]
             totals = [self._moved(*pair) for pair in zip(totals, make_call(whole).ready[2:], strict=False)]
             call = make_call([total.stored for total in totals])
-        self.nodes += expand(call, (x, dout, *totals, None)[:4], attrs, self.source)
+        self.nodes += expand(call, (x, dout, *totals, None)[:4], self.context)
         return self.nodes[-1]
 
     def _moved(self, value: Value, spec: Any) -> Value:
         if value.spec.attr is spec.attr:
             return value
-        self.nodes.append(reshard_node(value, value.stored, spec.attr, fused_op.name, self.source))
+        self.nodes.append(reshard_node(value, value.stored, spec.attr, fused_op.name, self.context))
         return self.nodes[-1].output
 
     def _deliver(self, total: Value, wanted: Value, cause: str) -> None:
@@ -154,7 +168,7 @@ class _Rewrite:
             maker = next(node for node in self.nodes if total in node.outputs)
             maker.outputs = tuple(wanted if value is total else value for value in maker.outputs)
         else:
-            move = reshard_node(total, total.spec, wanted.spec.attr, cause, self.source)
+            move = reshard_node(total, total.spec, wanted.spec.attr, cause, self.context)
             self.nodes.append(replace(move, outputs=(wanted,)))
 
     def _total(self, terms: list[Value]) -> Value:
@@ -165,7 +179,7 @@ class _Rewrite:
         return value if order == tuple(sorted(order)) else self._emit("transpose", [value], axes=order)
 
     def _emit(self, name: str, operands: list[Value], **attrs: Any) -> Value:
-        self.nodes += op_nodes(name, operands, self.source, **attrs)
+        self.nodes += op_nodes(OPS[name], operands, self.context, **attrs)
         return self.nodes[-1].output
 
 

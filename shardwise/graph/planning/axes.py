@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardwise.graph.planning.trace import Trace
 from shardwise.graph.program import Node, Value
-from shardwise.graph.trace import Trace
 from shardwise.runtime.tensor import DistTensor
 
 # Those that touch the most bytes; more would only slow a search.
@@ -18,8 +18,6 @@ Axis = tuple[Value, int]
 
 def tied_axes(node: Node) -> Iterator[list[Axis]]:
     """Each group of axes, of the operands and results, that the op's rule splits alike."""
-    if node.call.op.name == "relabel":
-        return
     signature = node.signature()
     groups: dict[object, list[Axis]] = {}
     for values, tensors in ((node.operands, signature.inputs), (node.outputs, signature.outputs)):
@@ -53,11 +51,13 @@ def find_families(trace: Trace) -> list[Family]:
         for axis in group[1:]:
             ties.merge(group[0], axis)
     classes: dict[Axis, Family] = {}
-    for held in trace.held:
-        for index, length in enumerate(held.spec.shape):
-            if length > 1 and (held.value, index) in ties:
-                classes.setdefault(ties[held.value, index], Family()).axes.setdefault(held.tensor, index)
-    data = {held.tensor for held in trace.held[: len(trace.arguments)] if not held.value.is_parameter}
+    for tensor, value in trace.held.items():
+        for index, length in enumerate(tensor.shape):
+            if length > 1 and (value, index) in ties:
+                classes.setdefault(ties[value, index], Family()).axes.setdefault(tensor, index)
+    data = {
+        tensor for tensor in trace.arguments if tensor in trace.held and not trace.held[tensor].is_parameter
+    }
     for axis in _gathered_axes(trace):
         if axis in ties and data.isdisjoint(classes.get(ties[axis], Family()).axes):
             classes.pop(ties[axis], None)

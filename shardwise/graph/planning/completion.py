@@ -11,7 +11,7 @@ from shardwise.graph.planning.dry_run import DryRun
 from shardwise.graph.planning.layouts import Plan
 from shardwise.graph.program import Program, Value
 from shardwise.layout import DistAttr, PlacementsLike, as_attr
-from shardwise.runtime.moves import reshard_op
+from shardwise.runtime.dispatch import reshard_op
 from shardwise.runtime.tensor import DistTensor
 
 
@@ -33,7 +33,7 @@ def complete(fn: Callable[..., Any], *args: Any) -> Plan:
     given = {tensor: tensor._spec for tensor in run.tensors}
     # With every input replicated, the trace holds no reshard that only the missing layouts would cause.
     trace = run.trace({t: spec.with_attr(DistAttr.replicated(t.mesh, t.ndim)) for t, spec in given.items()})
-    values = {held.tensor: held.value for held in trace.held if held.tensor in given}
+    values = {tensor: value for tensor, value in trace.held.items() if tensor in given}
     annotated = {t for t in values if t.dist_attr is not DistAttr.replicated(t.mesh, t.ndim)}
     layouts = _Propagation(trace.program, {values[t]: given[t].gathered or given[t].attr for t in annotated})
     for tensor in values.keys() - annotated:

@@ -37,7 +37,7 @@ def _steps(call: Call, rank: int) -> tuple[Step, ...]:
 def events(program: Program, rank: int) -> list[CommEvent]:
     """What `comm_log` will record."""
     return [
-        CommEvent(step.kind, step.mesh_dims, step.bytes_received, node.call.label, node.source)
+        CommEvent(step.kind, step.mesh_dims, step.bytes_received, node.call.label, node.context.source)
         for node in program.nodes
         for step in _steps(node.call, rank)
         if step.kind != "local"

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from shardwise.errors import ArgumentError, DTypeError
-from shardwise.graph.program import Value
-from shardwise.graph.trace import Trace
-from shardwise.graph.trees import mapped
+from shardwise.graph.planning.trace import Trace
 from shardwise.layout import TensorSpec
 from shardwise.runtime.call import Call
+from shardwise.runtime.interpreter import Interpreter
 from shardwise.runtime.mode import switched
+from shardwise.runtime.storage import NO_DATA, Pending
 from shardwise.runtime.tensor import DistTensor
+from shardwise.runtime.trees import mapped
 
 Specs = Mapping[DistTensor, TensorSpec]
 
@@ -25,30 +27,28 @@ class DryRun:
         if not callable(fn):
             raise DTypeError(f"the first argument is the function to plan, not a {type(fn).__name__}")
         self.fn = fn
-        self.args = tuple(mapped(lambda spec: DistTensor(Value(spec), spec), arg, TensorSpec) for arg in args)
+        self.args = tuple(mapped(_without_data, arg, TensorSpec, dataclasses.is_dataclass) for arg in args)
         self.first = self.trace({})
-        if self.first.left:
-            # State that is made on first use exists from now on.
+        if self.first.has_new_state:
             self.first = self.trace({})
         if not self.first.program.inputs and not self.first.program.nodes:
             raise ArgumentError("the function uses no DistTensor; pass it tensors or sw.TensorSpecs")
-        gradients = {part for found in self.first.gradients.values() for part in found.parts}
-        held = [held for held in self.first.held if held not in gradients]
-        self.tensors = [each.tensor for each in held]
-        self.names = {each.tensor: self.first.program.names[each.value] for each in held}
+        self.tensors = [tensor for tensor in self.first.held if tensor not in self.first.gradients]
 
     def trace(self, specs: Specs) -> Trace:
         """As if the tensors in `specs` had those specs and no gradients."""
         with _pretending(specs):
-            trace = Trace(self.fn, self.args, {}, finds_variables=not specs)
-            trace.abandon()
-        return trace
+            return Trace(self.fn, self.args)
+
+
+def _without_data(spec: TensorSpec) -> DistTensor:
+    return DistTensor(Pending.of(NO_DATA), spec)
 
 
 @contextmanager
 def _pretending(specs: Specs) -> Iterator[None]:
     tensors = [(tensor, tensor._spec) for tensor in specs]
-    leaves = {t._slot: specs[t] for t in specs if t._slot is not None and t._slot.node is None}
+    leaves = {t._slot: specs[t] for t in specs if t._slot is not None and t._slot.entry is None}
     slots = [(slot, slot.spec, slot.grad) for slot in leaves]
     try:
         for tensor, spec in specs.items():
@@ -63,19 +63,16 @@ def _pretending(specs: Specs) -> Iterator[None]:
             slot.spec, slot.grad = spec, gradient
 
 
-class _ShapesOnly:
-    def run(
-        self, call: Call, operands: tuple[Any, ...], attrs: dict[str, Any]
-    ) -> tuple[list[Any], list[Any]]:
-        return [spec and Value(spec) for spec in call.ready], [spec and Value(spec) for spec in call.outputs]
+class _ShapesOnly(Interpreter):
+    has_values = False
 
-    def constant(self, array: Any, spec: TensorSpec) -> Value:
-        return Value(spec)
+    def run(self, call: Call, operands: Sequence[Any], blocks: list[Any], donate: Sequence[int]) -> Any:
+        return Pending.of(NO_DATA) if call.has_one_output else [Pending.of(NO_DATA) for _ in call.outputs]
 
-    def live(self, produce: Callable[[], Any], spec: TensorSpec) -> Value:
-        return Value(spec)
+    def constant(self, spec: TensorSpec, make: Callable[[bool], Any]) -> Pending:
+        return Pending.of(NO_DATA)
 
 
 def shapes_only() -> AbstractContextManager[None]:
     """Tensors and models made inside have shapes and layouts but no data, and need no MPI."""
-    return switched(tracer=_ShapesOnly())
+    return switched(interpreter=_ShapesOnly())

@@ -10,10 +10,9 @@ from typing import Any
 
 from shardwise.comm.log import CommLog, format_table
 from shardwise.errors import ArgumentError, LayoutError
-from shardwise.graph.passes.simplify import optimize
 from shardwise.graph.planning import costs
 from shardwise.graph.planning.dry_run import DryRun
-from shardwise.graph.trace import Trace
+from shardwise.graph.planning.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Explanation(CommLog):
 
     def __init__(self, trace: Trace, rank: int | None = None) -> None:
         super().__init__()
-        self.program = program = optimize(trace.program)
+        self.program = program = trace.optimized()
         values = [*trace.program.inputs, *(node.output for node in trace.program.nodes)]
         meshes = list(dict.fromkeys(value.spec.mesh for value in values))
         # No rank of a mesh has larger blocks than the first.
@@ -47,10 +46,8 @@ class Explanation(CommLog):
             raise LayoutError(f"rank {rank} is in none of the function's meshes, {meshes}")
         self.events = costs.events(program, self.rank)
         self.flops = costs.flops(program, self.rank)
-        replaced = {trace.held[index].value: spec for index, spec, _ in trace.changed}
+        replaced = {trace.held[tensor]: spec for tensor, spec in trace.changed.items()}
         replaced |= {value: value.spec for value in trace.feeds}
-        for slot in trace.written:
-            replaced |= {part.value: part.spec for part in trace.gradients[slot].parts}
         self.peak_bytes = costs.peak_bytes(program, self.rank, replaced)
 
     def seconds(self, **rates: float) -> float:

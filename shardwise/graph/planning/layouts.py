@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+import dataclasses
+import inspect
+from functools import cached_property, partial
+from typing import Any
 
 from shardwise.comm.log import format_table
 from shardwise.errors import ArgumentError
 from shardwise.graph.planning.dry_run import DryRun, Specs, shapes_only
 from shardwise.graph.planning.explanation import Explanation
-from shardwise.graph.program import Value
-from shardwise.graph.trees import mapped
-from shardwise.layout import Placement, TensorSpec
+from shardwise.layout import Placement
+from shardwise.runtime.access import relayout
 from shardwise.runtime.mode import no_grad
 from shardwise.runtime.moves import moved
+from shardwise.runtime.storage import NO_DATA
 from shardwise.runtime.tensor import DistTensor
+from shardwise.runtime.trees import mapped, walk
 
 
 class Plan:
@@ -21,7 +25,9 @@ class Plan:
 
     def __init__(self, run: DryRun, specs: Specs) -> None:
         self._run, self._specs = run, specs
-        self.args = tuple(mapped(self.__getitem__, argument, DistTensor) for argument in run.args)
+        self.args = tuple(
+            mapped(self.__getitem__, argument, DistTensor, dataclasses.is_dataclass) for argument in run.args
+        )
 
     def __getitem__(self, tensor: DistTensor) -> tuple[Placement, ...]:
         if not isinstance(tensor, DistTensor) or tensor not in self._specs:
@@ -36,22 +42,35 @@ class Plan:
     def apply(self) -> None:
         """Reshard the arguments, parameters and state in place, so that optimizers still refer to them."""
         for tensor, spec in self._specs.items():
-            with shapes_only() if type(tensor._block) is Value else no_grad():
-                _place(tensor, spec)
+            has_data = getattr(tensor._block, "block", None) is not NO_DATA
+            with no_grad() if has_data else shapes_only():
+                relayout(tensor, moved(tensor.detach(), spec.attr, "plan"), spec.gathered)
 
     def __str__(self) -> str:
+        names = _names(self._run.fn) | {
+            id(t): f"argument {i}" for i, t in enumerate(self._run.first.arguments)
+        }
         rows = [
-            (self._run.names[tensor], str(list(spec.shape)), str(spec.attr), "yes" if spec.gathered else "")
-            for tensor, spec in self._specs.items()
+            (names.get(id(t), "state"), str(list(spec.shape)), str(spec.attr), "yes" if spec.gathered else "")
+            for t, spec in self._specs.items()
         ]
         return format_table(("tensor", "shape", "placements", "gathered for use"), rows)
 
     __repr__ = __str__
 
 
-def _place(tensor: DistTensor, spec: TensorSpec) -> None:
-    tensor._become(moved(tensor.detach(), spec.attr, "plan"))
-    tensor._spec = spec
-    if tensor._slot is not None and tensor._slot.node is None:
-        tensor._slot.spec = spec
-        tensor.grad = tensor.grad
+def _names(fn: Any) -> dict[int, str]:
+    """Labels for the tensors in the variables of a function, and in the modules and optimizers there."""
+    fn = inspect.unwrap(fn)
+    roots = {"args": fn.args} if isinstance(fn, partial) else {"self": getattr(fn, "__self__", fn)}
+    if inspect.isfunction(fn):
+        found = inspect.getclosurevars(fn)
+        roots = {**found.globals, **found.nonlocals}
+
+    def opens(node: Any) -> bool:
+        return node is roots.get("self") is not None or hasattr(type(node), "zero_grad")
+
+    paths = [(path, node) for path, node in walk(roots, opens) if isinstance(node, DistTensor)]
+    # The first name without a private part wins.
+    paths.sort(key=lambda entry: any(str(key).startswith("_") for key in entry[0]))
+    return {id(tensor): ".".join(map(str, path)) for path, tensor in reversed(paths)}

@@ -70,10 +70,10 @@ def auto_shard(
         return cost.peak_bytes if cost.peak_bytes > limit else 0, cost.seconds(**rates)
 
     search = _Search(run, meshes[0] if mesh is None else mesh, price)
-    choices = [search.specs(search.best())]
+    found = [search.specs(search.best())]
     if meshes == [search.mesh]:
-        choices.append({tensor: tensor._spec for tensor in run.tensors})
-    (needed, _), specs = min(((price(specs), specs) for specs in choices), key=lambda pair: pair[0])
+        found.append({tensor: tensor._spec for tensor in run.tensors})
+    (needed, _), specs = min(((price(specs), specs) for specs in found), key=lambda pair: pair[0])
     if needed:
         raise LayoutError(
             f"no layout that was found fits in {format_bytes(limit)} a rank; the smallest needs "
@@ -89,7 +89,7 @@ class _Search:
         self.whole = {t: t._spec.with_attr(DistAttr(mesh, [-1] * t.ndim)) for t in run.tensors}
         trace = run.trace(self.whole)
         self.families = find_families(trace)
-        self.updated = {trace.held[index].tensor for index, _, _ in trace.changed}
+        self.updated = set(trace.changed)
         self.data = {t for t in trace.arguments if not t.requires_grad} - self.updated
         self.idle: Candidate = (Job(),) * mesh.ndim
         self.dims = [dim for dim in range(mesh.ndim) if mesh.shape[dim] > 1]

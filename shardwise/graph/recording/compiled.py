@@ -1,110 +1,107 @@
-"""`sw.compile`: trace a function for each kind of call, and replay it."""
+"""`sw.compile`: the function's Python runs on every call, and its tensor work is recorded."""
 
 from __future__ import annotations
 
 import functools
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-import numpy as np
-
 from shardwise.errors import DTypeError, UsageError
-from shardwise.graph.program import Program
-from shardwise.graph.replay import Replay
-from shardwise.graph.trace import Trace
-from shardwise.graph.trees import flatten
+from shardwise.graph.program import Context, Node, Program, Value, expand
+from shardwise.graph.recording.recorder import Cache, Recorder
+from shardwise.runtime.call import Call
+from shardwise.runtime.interpreter import EAGER
 from shardwise.runtime.mode import mode
-from shardwise.runtime.tensor import DistTensor
 
-KEPT_PROGRAMS = 32
 WARN_AFTER_TRACES = 8
 
 
+class Listing:
+    """The programs that a call ran, each with how often."""
+
+    def __init__(self, parts: dict[Any, int]) -> None:
+        self._parts = [(p if type(p) is Program else _of_call(*p), count) for p, count in parts.items()]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for program, _ in self._parts for node in program.nodes]
+
+    @property
+    def op_counts(self) -> Counter[str]:
+        """How often each op ran, by its public name."""
+        counts: Counter[str] = Counter()
+        for program, times in self._parts:
+            counts.update({name: count * times for name, count in program.op_counts.items()})
+        return counts
+
+    def __str__(self) -> str:
+        return "\n\n".join(f"# {n} times\n" * (n > 1) + str(program) for program, n in self._parts)
+
+    def __repr__(self) -> str:
+        return f"<program of {len(self.nodes)} ops>"
+
+
+def _of_call(call: Call, source: str) -> Program:
+    operands: list[Any] = [spec and Value(spec) for spec in call.inputs]
+    nodes = expand(call, operands, Context(source))
+    return Program(list(filter(None, operands)), nodes, nodes[-1].results)
+
+
 class Compiled:
-    """Called like the function. `traces` counts how often the function itself has run."""
+    """Called like the function. `traces` counts the calls that had to build their program."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         functools.update_wrapper(self, fn, updated=())
         self.__wrapped__ = fn
         self.traces = 0
         self._traces_in_a_row = 0
-        self._replays: dict[Any, list[Replay]] = {}
-        self._program: Program | None = None
+        self._cache = Cache()
+        self._parts: dict[Any, int] | None = None
 
     @property
-    def program(self) -> Program:
+    def program(self) -> Listing:
         """What the latest call ran."""
-        if self._program is None:
+        if self._parts is None:
             raise UsageError(
                 "there is no program before the first call; call the function, or use sw.explain"
             )
-        return self._program
+        return Listing(self._parts)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if mode.tracer is not None:
+        if mode.interpreter is not EAGER:
             return self.__wrapped__(*args, **kwargs)
-        leaves, structure = flatten((args, kwargs) if kwargs else args, (DistTensor, np.ndarray))
-        key: list[Any] = [structure, mode.records_grad, mode.implicit_comm]
-        places: dict[int, int] = {}
-        arguments: list[DistTensor] = []
-        arrays: list[np.ndarray] = []
-        for leaf in leaves:
-            if isinstance(leaf, np.ndarray):
-                arrays.append(leaf)
-                key.append((leaf.shape, leaf.dtype))
-            elif id(leaf) in places:
-                key.append(places[id(leaf)])
-            else:
-                places[id(leaf)] = len(arguments)
-                arguments.append(leaf)
-                slot = leaf._slot
-                key.append((leaf._spec, slot and (slot.spec, slot.grad_dtype, slot.node is None)))
-        for replay in self._replays.get(tuple(key), ()):
-            if (tensors := replay.bind(arguments)) is not None:
-                self._traces_in_a_row = 0
-                break
-        else:
-            replay, tensors = self._trace(tuple(key), args, kwargs)
-        self._program = replay.program
-        return replay.run(tensors, arrays)
-
-    def _trace(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Replay, list[Any]]:
-        self.traces += 1
-        self._traces_in_a_row += 1
-        earlier = self._replays.pop(key, [])
-        variable = earlier[0].surroundings.changed() if earlier else None
-        self._replays[key] = earlier
-        trace = Trace(self.__wrapped__, args, kwargs)
-        replay = Replay(trace)
-        if (obstacle := trace.obstacle()) is None:
-            earlier.insert(0, replay)
-        while len(self._replays) > KEPT_PROGRAMS or sum(map(len, self._replays.values())) > KEPT_PROGRAMS:
-            oldest = next(iter(self._replays))
-            del self._replays[oldest][-1:]
-            if not self._replays[oldest]:
-                del self._replays[oldest]
+        recorder = mode.interpreter = Recorder(self._cache)
+        try:
+            try:
+                result = self.__wrapped__(*args, **kwargs)
+            except Exception:
+                recorder.cut()
+                raise
+            del args, kwargs
+            recorder.cut()
+        finally:
+            mode.interpreter = EAGER
+            recorder.abandon()
+        is_new, self._parts = recorder.has_built or self._parts is None, recorder.parts
+        self.traces += is_new
+        self._traces_in_a_row = self._traces_in_a_row + 1 if is_new else 0
         if self._traces_in_a_row == WARN_AFTER_TRACES:
-            reason = obstacle or (
-                f"{variable or 'a shape, layout or Python number among its inputs'} keeps changing; "
-                "pass a number that changes as a 0-D NumPy array"
-            )
             name = getattr(self.__wrapped__, "__name__", "the function")
-            warnings.warn(
-                f"{name} is traced anew for every call, because {reason}", RuntimeWarning, stacklevel=3
-            )
-        return replay, [held.tensor for held in trace.held]
+            reason = "its ops, or their shapes, layouts, axes or slices, keep changing"
+            warnings.warn(f"{name} builds a new program in every call, because {reason}", RuntimeWarning, 2)
+        return result
 
 
 def compile(fn: Callable[..., Any]) -> Compiled:
-    """Trace `fn`, which may be a whole training step, optimize it, and replay it on later calls.
+    """`fn`, with its tensor work put off, optimized and cached. It may be a whole training step or solver.
 
-    Tensors, gradients, learning rates and random draws are followed. Other Python code runs only when
-    the function is traced, which it is again for new shapes, layouts or Python numbers.
+    Its Python code runs on every call, so it gives what `fn` gives, up to rounding.
     """
     if not callable(fn):
         raise DTypeError(f"compile takes a function, not {type(fn).__name__}; write sw.compile(fn)(x)")

@@ -1,191 +1,279 @@
-"""The tracer: turns ops into nodes, and notices every tensor and gradient that a function touches."""
+"""The interpreter that puts ops off. A cut runs what is pending as one optimized program."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import ref
 
-from shardwise.comm.log import user_source
-from shardwise.graph.arrays import PlainArguments
-from shardwise.graph.program import Node, Value, expand, internal_op, local_node
-from shardwise.graph.trees import flatten, unflatten
+import numpy as np
+
+from shardwise.comm.log import active_logs, made_at, user_source
+from shardwise.comm.settings import settings
+from shardwise.comm.timeline import recordings
+from shardwise.comm.world import rank
+from shardwise.graph.program import moved_operands
+from shardwise.graph.recording.agreement import agreed_results
+from shardwise.graph.recording.segment import Build, Prefix
 from shardwise.layout import TensorSpec
-from shardwise.runtime.call import Call
-from shardwise.runtime.cost import DENSE_VIEW
-from shardwise.runtime.mode import mode, switched
-from shardwise.runtime.tape import Slot, is_remembering
+from shardwise.runtime.call import FLOAT_ERRORS, Call
+from shardwise.runtime.interpreter import EAGER, Interpreter
+from shardwise.runtime.mode import mode
+from shardwise.runtime.storage import NOT_YET, Pending, Storage
 from shardwise.runtime.tensor import DistTensor
 
-_BLOCK, _GRAD = vars(DistTensor)["_block"], vars(Slot)["grad"]
-_UNSET = object()
-
-_relabel = internal_op("relabel", lambda block: block, DENSE_VIEW)
-
-
-@dataclass(eq=False)
-class Held:
-    """A tensor from outside the function, as it was found."""
-
-    tensor: DistTensor
-    block: Any
-    spec: TensorSpec
-    slot: Slot | None
-    value: Value
-
-    @property
-    def has_changed(self) -> bool:
-        tensor = self.tensor
-        return (
-            tensor._block is not self.value or tensor._spec is not self.spec or tensor._slot is not self.slot
-        )
+# Past this many values, a segment ends where its first op comes again, so that a loop repeats one program.
+PENDING_VALUES = 4096
+# The caller's arrays are copied, because it may change them before the ops run.
+PENDING_BYTES = 64 * 1024**2
+KEPT_OPS = 2**16
+_LISTED_PARTS = 256
 
 
-@dataclass(eq=False)
-class HeldGradient:
-    """The `.grad` of a leaf from outside, as it was found. Without a structure, it was only overwritten."""
+class Cache:
+    """The sequences that one function has recorded."""
 
-    gradient: Any
-    structure: Any = _UNSET
-    parts: tuple[Held, ...] = ()
-
-    @property
-    def was_read(self) -> bool:
-        return self.structure is not _UNSET
+    def __init__(self) -> None:
+        self.root = Prefix()
+        self.ops = 0
 
 
-class Recorder:
-    """While it records, outside tensors hold Values. `restore` gives them their blocks back."""
+class Segment:
+    """What is pending. `memory` has a place for each value, and holds the inputs."""
 
-    def __init__(self, plain: PlainArguments) -> None:
-        self.plain = plain
-        self.nodes: list[Node] = []
-        self.held: dict[int, Held] = {}
-        self.gradients: dict[Slot, HeldGradient] = {}
-        self.feeds: dict[Value, Callable[[], Any]] = {}
-        self.constants: list[tuple[Value, Any, Any]] = []
-        self.made: dict[int, tuple[weakref.ref[DistTensor], Any]] = {}
-        """The tensors that the function made, each with its first block."""
-        self.made_slots: set[Slot] = set()
-        self.shares_gradient = False
-        """Whether one tensor was reached both as a `.grad` and in another way."""
+    __slots__ = ("copied", "first", "group", "memory", "parameters", "recorder", "results", "sources")
 
-    def run(
-        self, call: Call, operands: tuple[Any, ...], attrs: dict[str, Any]
-    ) -> tuple[list[Any], list[Any]]:
-        source = user_source()
-        values = [self._value(o, source) if isinstance(o, DistTensor) else o for o in operands]
-        for node in expand(call, values, attrs, source):
-            node.is_recomputed = is_remembering()
-            self.nodes.append(node)
-        return list(node.outputs if node.is_reshard else node.operands), list(node.outputs)
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder: Recorder | None = recorder
+        self.memory: list[Any] = []
+        self.results: list[ref[Pending]] = []
+        self.parameters: list[int] = []
+        self.sources: list[str] | None = [] if active_logs or recordings or settings.strict else None
+        self.first: Call | None = None
+        self.group: tuple[int, ...] = ()
+        """The ranks that all its transfers are among."""
+        self.copied = 0
 
-    def constant(self, array: Any, spec: TensorSpec) -> Value:
-        if produce := self.plain.claim(array):
-            return self.live(produce, spec)
-        snapshot = array.copy()
-        value = self.live(lambda: snapshot, spec)
-        self.constants.append((value, array, snapshot))
-        return value
 
-    def live(self, produce: Callable[[], Any], spec: TensorSpec) -> Value:
-        value = Value(spec)
-        self.feeds[value] = produce
-        return value
+class Recorder(Interpreter):
+    """For one call of a compiled function. Other threads run eagerly, but may ask for a pending value."""
 
-    def follow_constants(self) -> list[Any]:
-        """Read arrays anew for each run, as eager mode would, unless the function itself changed them."""
-        for value, array, snapshot in self.constants:
-            if array.tobytes() == snapshot.tobytes():
-                self.feeds[value] = array.view
-        return [array for _, array, _ in self.constants]
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+        self.has_built = False
+        self.parts: dict[Any, int] = {}
+        """How often each program has run, and each (Call, line) that ran at once."""
+        self._lock = threading.RLock()
+        self._draw_logs = mode.draw_logs
+        self._apart: tuple[tuple[int, ...], ...] = ()
+        """Groups whose ranks recorded different ops. Until the call ends, their transfers run at once."""
+        self._start()
 
-    def _value(self, tensor: DistTensor, source: str) -> Value:
-        value, spec = (tensor if type(tensor) is DistTensor else tensor.detach())._block, tensor._spec
-        if value.spec.attr is spec.attr and value.spec.shape == spec.shape:
-            return value
-        # The same block under another spec: passes may only trust a value's own.
-        self.nodes.append(local_node(_relabel, [value], [spec], source))
-        return self.nodes[-1].output
+    def _start(self) -> None:
+        if self.cache.ops > KEPT_OPS:
+            self.cache.root, self.cache.ops = Prefix(), 0
+        self._segment, self._prefix = Segment(self), self.cache.root
+        self._errstate: Any = NOT_YET
+        self._recomputing = 0
 
-    def hold(self, tensor: DistTensor) -> Held:
-        if id(tensor) not in self.held:
-            spec, slot = tensor._spec, tensor._slot
-            value = Value(spec, is_parameter=slot is not None and slot.node is None)
-            self.held[id(tensor)] = Held(tensor, _BLOCK.__get__(tensor), spec, slot, value)
-            _BLOCK.__set__(tensor, value)
-        return self.held[id(tensor)]
+    def run(self, call: Call, operands: Sequence[Any], blocks: list[Any], donate: Sequence[int]) -> Any:
+        with self._lock:
+            if (
+                call.may_cut
+                or len(self._segment.memory) > PENDING_VALUES
+                or FLOAT_ERRORS.get(None) is not self._errstate
+                or len(self._draw_logs) != self._recomputing
+            ) and not self._admits(call, blocks):
+                return self._run_now(call, operands, blocks, donate)
+            return self._record(call, operands, blocks)
 
-    def restore(self) -> None:
-        for held in self.held.values():
-            held.tensor._block, held.tensor._spec, held.tensor._slot = held.block, held.spec, held.slot
-        for slot, found in self.gradients.items():
-            slot.grad = found.gradient
-        self.made_slots.clear()
-
-    def survivors(self) -> list[tuple[DistTensor, Any]]:
-        """The tensors that the function made and something still holds, each with its first block."""
-        return [(tensor, first) for ref, first in self.made.values() if (tensor := ref()) is not None]
-
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        """Watch `DistTensor._block` and `Slot.grad` themselves.
-
-        No op, layer or optimizer can then reach a tensor unnoticed, and eager mode pays nothing for it.
-        """
-        before = vars(DistTensor)["_block"], vars(Slot)["grad"]
-        setattr(DistTensor, "_block", property(self._read_block, self._write_block))  # noqa: B010
-        setattr(Slot, "grad", property(self._read_gradient, self._write_gradient))  # noqa: B010
-        try:
-            with switched(tracer=self):
-                yield
-        finally:
-            setattr(DistTensor, "_block", before[0])  # noqa: B010
-            setattr(Slot, "grad", before[1])  # noqa: B010
-
-    def _is_made(self, tensor: DistTensor) -> bool:
-        entry = self.made.get(id(tensor))
-        return entry is not None and entry[0]() is tensor
-
-    def _read_block(self, tensor: DistTensor) -> Any:
-        if mode.tracer is self and not self._is_made(tensor):
-            self.hold(tensor)
-        return _BLOCK.__get__(tensor)
-
-    def _write_block(self, tensor: DistTensor, block: Any) -> None:
-        if mode.tracer is self:
-            if _stored(_BLOCK, tensor) is not _UNSET:
-                self._read_block(tensor)
-            elif type(block) is Value:
-                self.made[id(tensor)] = (weakref.ref(tensor), block)
-        _BLOCK.__set__(tensor, block)
-
-    def _read_gradient(self, slot: Slot) -> Any:
-        gradient = _GRAD.__get__(slot)
-        if mode.tracer is self and slot not in self.made_slots and slot not in self.gradients:
-            tensors, structure = flatten(gradient)
-            self.shares_gradient |= any(id(tensor) in self.held for tensor in tensors)
-            self.gradients[slot] = HeldGradient(gradient, structure, tuple(map(self.hold, tensors)))
-            # A sparse gradient rearranges itself when it is read, so the function gets a twin.
-            gradient = unflatten(structure, iter(tensors))
-            _GRAD.__set__(slot, gradient)
-        return gradient
-
-    def _write_gradient(self, slot: Slot, gradient: Any) -> None:
-        if mode.tracer is self and slot not in self.made_slots and slot not in self.gradients:
-            before = _stored(_GRAD, slot)
-            if before is _UNSET:
-                self.made_slots.add(slot)
+    def _record(self, call: Call, operands: Sequence[Any], blocks: list[Any]) -> Any:
+        segment = self._segment
+        memory = segment.memory
+        key: list[Any] = [call]
+        for block in blocks:
+            if type(block) is Pending and block.segment is segment:
+                key.append(block.place)
+            elif type(operand := operands[len(key) - 1]) is not DistTensor:
+                key.append(~len(memory))
+                memory.append(block)
+            elif type(block) is not Pending and isinstance(block, Storage):
+                # That may take ops of its own, and so a cut.
+                blocks[len(key) - 1] = (resolved := DistTensor(block.resolve(operand), operand._spec))._block
+                others = [*operands[: len(key) - 1], resolved, *operands[len(key) :]]
+                return self.run(call, others, blocks, ())
             else:
-                self.gradients[slot] = HeldGradient(before)
-        _GRAD.__set__(slot, gradient)
+                block = blocks[len(key) - 1] = self._adopt(operand)
+                key.append(block.place)
+        key.append(len(memory))
+        self._prefix = self._prefix.longer.get(step := tuple(key)) or self._grown(step, call)
+        if segment.sources is not None:
+            segment.sources.append(user_source())
+        if call.transfers:
+            for index, _ in moved_operands(call):
+                blocks[index] = self._pending()
+        if call.has_one_output:
+            return self._pending()
+        return [self._pending() for _ in call.outputs]
+
+    def _pending(self) -> Pending:
+        pending = Pending()
+        pending.segment = segment = self._segment
+        pending.block, pending.place = NOT_YET, len(segment.memory)
+        segment.memory.append(None)
+        segment.results.append(ref(pending))
+        return pending
+
+    def _grown(self, key: Any, call: Call | None) -> Prefix:
+        if call is not None and self.has_values:
+            call.bind()
+        self.cache.ops += 1
+        prefix = self._prefix.longer[key] = Prefix(self._prefix, key, user_source())
+        return prefix
+
+    def _admits(self, call: Call, blocks: list[Any]) -> bool:
+        """Whether the call can be put off. Cuts first if it cannot join what is pending."""
+        errors, raises = _float_errors()
+        if call.may_raise or raises or (call.cost and call.group in self._apart):
+            return False
+        if call.safe_ints and any(type(block) is int and block not in call.safe_ints for block in blocks):
+            return False
+        segment = self._segment
+        if (call.cost and segment.group not in ((), call.group)) or (
+            len(segment.memory) > PENDING_VALUES
+            and (len(segment.memory) > 2 * PENDING_VALUES or (segment.first or call).digest == call.digest)
+        ):
+            self.cut()
+            return self._admits(call, blocks)
+        if call.cost:
+            segment.group = call.group
+        self._note_modes(errors, call)
+        return True
+
+    def _note_modes(self, errors: Any, call: Call) -> None:
+        if FLOAT_ERRORS.get(None) is not self._errstate or len(self._draw_logs) != self._recomputing:
+            self._errstate, self._recomputing = FLOAT_ERRORS.get(None), len(self._draw_logs)
+            modes = (errors, self._recomputing > 0)
+            self._prefix = self._prefix.longer.get(modes) or self._grown(modes, None)
+            self._segment.first = self._segment.first or call
+
+    def _run_now(self, call: Call, operands: Sequence[Any], blocks: list[Any], donate: Sequence[int]) -> Any:
+        blocks.clear()
+        self.cut()
+        if call.cost and not (call.may_raise or call.group in self._apart):
+            # Another rank may have put this op off, since it has other numbers or modes.
+            self._agree(call.group, 0, (), 0)
+        self._note_part((call, user_source()))
+        blocks += [operand._block if type(operand) is DistTensor else operand for operand in operands]
+        return EAGER.run(call, operands, blocks, donate)
+
+    def _adopt(self, tensor: DistTensor) -> Pending:
+        """Make the tensor's block an input. The tensor then holds a Pending, which its copies share."""
+        pending, segment = tensor._block, self._segment
+        if type(pending) is not Pending:
+            pending = tensor._block = Pending.of(pending)
+        elif pending.segment is segment:
+            return pending
+        elif pending.segment is not None and pending.segment.recorder is not None:
+            # It is another thread's.
+            pending = tensor._block = Pending.of(pending.computed())
+        block = pending.computed()
+        pending.segment, pending.place = segment, len(segment.memory)
+        segment.memory.append(block)
+        if tensor._slot is not None and tensor._slot.entry is None:
+            segment.parameters.append(pending.place)
+        return pending
+
+    def share(self, tensor: DistTensor) -> Any:
+        if type(tensor._block) is Pending and tensor._block.segment is self._segment:
+            return tensor._block
+        if type(tensor._block) is not Pending and isinstance(tensor._block, Storage):
+            return tensor._block.resolve(tensor)
+        with self._lock:
+            return self._adopt(tensor)
+
+    def constant(self, spec: TensorSpec, make: Callable[[bool], Any]) -> Any:
+        self._count_copy(spec)
+        return make(True) if rank() in spec.mesh else None
+
+    def _count_copy(self, spec: TensorSpec) -> None:
+        if self._segment.copied > PENDING_BYTES:
+            self.cut()
+        self._segment.copied += spec.nbytes // spec.mesh.count(spec.attr.sharded_dims)
+
+    def cut(self) -> None:
+        with self._lock:
+            segment, prefix = self._segment, self._prefix
+            self._start()
+            try:
+                if segment.first is not None:
+                    parameters = tuple(segment.parameters)
+                    if prefix.builds is None:
+                        prefix.builds = {}
+                    if parameters not in prefix.builds:
+                        prefix.builds[parameters] = Build(prefix, parameters)
+                    alive = [pending for result in segment.results if (pending := result()) is not None]
+                    self._execute(segment, prefix.builds[parameters], alive)
+            finally:
+                _close(segment)
+
+    def abandon(self) -> None:
+        """What is pending is lost."""
+        _close(self._segment)
+
+    def _execute(self, segment: Segment, build: Build, alive: list[Pending]) -> None:
+        memory, size = segment.memory, len(segment.memory)
+        live = mine = tuple([pending.place for pending in alive])
+        is_agreed: bool | None = False
+        if segment.group and rank() in segment.group:
+            token = made_at.set(_first_transfer_line(build, segment.sources))
+            try:
+                agreed = self._agree(segment.group, build.digest, mine, size)
+            finally:
+                made_at.reset(token)
+            live, is_agreed = (mine, None) if agreed is None else (agreed, True)
+        executor, is_new = build.executor(live, size, is_agreed)
+        self.has_built |= is_new
+        self._note_part(executor.program)
+        executor.run(memory, _float_errors()[0], segment.sources)
+        outputs = executor.outputs
+        if live is not mine:
+            outputs = [outputs[live.index(place)] for place in mine]
+        for pending, place in zip(alive, outputs, strict=True):
+            pending.block = memory[place]
+
+    def _agree(self, group: tuple[int, ...], digest: int, live: tuple[int, ...], size: int) -> Any:
+        agreed = agreed_results(group, digest, live, size) if rank() in group else live
+        if agreed is None:
+            self._apart += (group,)
+        return agreed
+
+    def _note_part(self, part: Any) -> None:
+        if part in self.parts or len(self.parts) < _LISTED_PARTS:
+            self.parts[part] = self.parts.get(part, 0) + 1
 
 
-def _stored(member: Any, owner: Any) -> Any:
-    """An attribute that is unset belongs to an object that is just being made."""
-    try:
-        return member.__get__(owner)
-    except AttributeError:
-        return _UNSET
+def _close(segment: Segment) -> None:
+    segment.recorder = None
+    segment.memory.clear()
+    segment.results.clear()
+
+
+def _first_transfer_line(build: Build, sources: list[str] | None) -> str:
+    context = build.first_transfer
+    return sources[context.position] if sources else context.source
+
+
+_known_errors: tuple[Any, Any, bool] = (NOT_YET, None, False)
+
+
+def _float_errors() -> tuple[Any, bool]:
+    """NumPy's present way with floating-point errors, and whether that can raise."""
+    global _known_errors
+    known = _known_errors
+    if FLOAT_ERRORS.get(None) is not known[0]:
+        errors = np.geterr()
+        raises = not {"ignore", "warn"}.issuperset(errors.values())
+        known = _known_errors = FLOAT_ERRORS.get(None), tuple(errors.items()), raises
+    return known[1], known[2]

@@ -17,6 +17,8 @@ from shardwise.kernels.registry import accelerated
 
 # Below this many elements in each operand, preparing the call costs more than it can save.
 _SMALL = 4096
+# A smaller accumulator gets the finished product added, which rounds as the two ops would.
+IN_PLACE_FROM_ELEMENTS = 4096
 
 
 def matmul(x: Array, y: Array, *, trans_x: bool = False, trans_y: bool = False) -> Array:
@@ -86,7 +88,12 @@ def _for_blas(x: Array, dtype: np.dtype) -> Array:
 @accelerated
 def add_product(total: Array, x: Array, y: Array) -> Array:
     """total += x.T @ y, for matrices; `total` is C-contiguous."""
-    if isinstance(total, np.ndarray) and total.dtype.char in "fdFD" and total.size >= _SMALL and len(x):
+    if (
+        isinstance(total, np.ndarray)
+        and total.dtype.char in "fdFD"
+        and total.size >= IN_PLACE_FROM_ELEMENTS
+        and len(x)
+    ):
         return gemm(total, dense(x, total.dtype).T, dense(y, total.dtype), adds=True)
     total[...] = total + product(x.T, y, dtype=working_dtype(total.dtype))
     return total

@@ -13,7 +13,8 @@ from shardwise.ops.creation import zeros_for
 from shardwise.ops.elementwise.gradients import masked
 from shardwise.ops.elementwise.in_place import write
 from shardwise.ops.elementwise.ufuncs import elementwise, probed
-from shardwise.runtime.dispatch import Function, lift
+from shardwise.runtime.dispatch import Function
+from shardwise.runtime.operands import lift
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
 

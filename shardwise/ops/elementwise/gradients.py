@@ -17,7 +17,7 @@ import numpy as np
 
 from shardwise.backend.devices import Array, array_module
 from shardwise.errors import UsageError
-from shardwise.runtime.dispatch import define_op
+from shardwise.runtime.dispatch import declare
 from shardwise.runtime.op import like_first
 
 Table = dict[str, tuple[Callable[..., Any] | None, ...]]
@@ -29,7 +29,7 @@ def _masked_gradient(g: Any, _: Any, x: Any, keep: Any) -> tuple[Any, None]:
     return masked(g, keep), None
 
 
-@define_op("masked", "...,...->...", linear=((0,),), dtype=like_first, saves=(1,), gradient=_masked_gradient)
+@declare("masked", "...,...->...", linear=((0,),), dtype=like_first, saves=(1,), gradient=_masked_gradient)
 def masked(x: Array, keep: Array) -> Array:
     """`x` where `keep`, else 0. Unlike a product it drops infinities; unlike `where` it passes partials."""
     return array_module(x).where(keep, x, x.dtype.type(0))

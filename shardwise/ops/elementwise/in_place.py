@@ -12,11 +12,17 @@ from shardwise.layout import DistAttr
 from shardwise.ops.creation import full
 from shardwise.ops.elementwise.ufuncs import astype, require_cast, ufunc_op
 from shardwise.rules.rule import common_mesh
-from shardwise.runtime.dispatch import SCALAR_TYPES, as_tensor, check_writable, lift
+from shardwise.runtime.dispatch import bind
 from shardwise.runtime.mode import mode
 from shardwise.runtime.moves import moved
+from shardwise.runtime.operands import SCALAR_TYPES, as_tensor, lift
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
+
+
+def check_writable(target: DistTensor) -> None:
+    if target._slot is not None and target._slot.entry is None and mode.records_grad:
+        raise UsageError("a leaf that needs a gradient can only be changed inside `with sw.no_grad():`")
 
 
 def refuse_selection(target: DistTensor, name: str) -> None:
@@ -40,7 +46,7 @@ def write(
     if result._spec is not target._spec or result._spec.attr is not layout:
         result = _fitted(result, target, layout, cause, casting)
     target._become(result)
-    if mode.records_grad:
+    if target._slot is not None and mode.records_grad:
         target._slot = result._slot
     return target
 
@@ -66,26 +72,24 @@ def _fitted(result: DistTensor, target: DistTensor, layout: DistAttr, cause: str
 def update(ufunc: np.ufunc, inputs: tuple[Any, ...], target: DistTensor) -> DistTensor:
     """`ufunc(*inputs, out=target)`, computed in the target's shards and, if it is an input, its memory."""
     op, layout = ufunc_op(ufunc), target._spec.attr
-    if inputs[0] is target and op.updates(*inputs):
-        return target
     check_writable(target)
-    spent: tuple[int, ...] = ()
+    donate: tuple[int, ...] = ()
     ndim = -1
     for index, operand in enumerate(inputs):
         if isinstance(operand, DistTensor):
             if operand is target:
-                spent = (index,)
+                donate = (index,)
             elif operand._spec.attr.mesh is not layout.mesh:
                 common_mesh(op.name, [operand._spec, target._spec])
             ndim = max(ndim, len(operand._spec.shape))
         elif type(operand) not in SCALAR_TYPES:
             return update(ufunc, lift((target, *inputs))[1:], target)
-    if not spent:
+    if not donate:
         refuse_selection(target, f"{op.name} with out=")
     if ndim < 0:
         return write(target, as_tensor(ufunc(*inputs), target), op.name, "same_kind")
     pinned = layout.reduced() if ndim == layout.ndim else None
-    if pinned and spent and layout.reduction == "sum" and ufunc in (np.add, np.subtract):
+    if pinned and donate and layout.reduction == "sum" and ufunc in (np.add, np.subtract):
         # The other operand becomes one more term, which costs no traffic.
         dtype = target.dtype
         if np.result_type(*inputs) == dtype:
@@ -96,7 +100,7 @@ def update(ufunc: np.ufunc, inputs: tuple[Any, ...], target: DistTensor) -> Dist
                 else as_tensor(dtype.type(value), target)
                 for value in inputs
             )
-    return write(target, op.consuming(spent, *inputs, layout=pinned), op.name, "same_kind", layout)
+    return write(target, bind(op, inputs, {}, pinned, donate), op.name, "same_kind", layout)
 
 
 @implements(np.copyto)

@@ -18,7 +18,8 @@ from shardwise.ops.creation import stated_dtype
 from shardwise.ops.elementwise.gradients import gradient_of
 from shardwise.rules import Signature
 from shardwise.rules.rule import RULES
-from shardwise.runtime.dispatch import Function, define_op
+from shardwise.runtime.call import Call
+from shardwise.runtime.dispatch import Function, declare
 from shardwise.runtime.registry import HANDLERS, implements
 from shardwise.runtime.tensor import DistTensor
 
@@ -49,6 +50,11 @@ def probed(function: Callable[..., Any]) -> Callable[..., Any]:
     return dtype
 
 
+def _has_integers(call: Call) -> bool:
+    """NumPy refuses negative powers of integers."""
+    return call.output.dtype.kind == "i"
+
+
 @cache
 def ufunc_op(ufunc: np.ufunc) -> Function:
     """The op for an elementwise ufunc. Those of other libraries are declared when they are first met."""
@@ -64,6 +70,7 @@ def ufunc_op(ufunc: np.ufunc) -> Function:
         saves=saves,
         dtype=probed(ufunc),
         takes_out=ufunc.nout == 1,
+        raises=_has_integers if ufunc is np.power else getattr(np, ufunc.__name__, None) is not ufunc,
     )
     return op
 
@@ -89,10 +96,10 @@ def _power(x: Any, y: Any) -> DistTensor:
 
 def add_into(total: DistTensor, term: DistTensor) -> DistTensor:
     """`total + term`, for a caller that has no more use for `total`."""
-    return ufunc_op(np.add).consuming((0,), total, term)
+    return ufunc_op(np.add)(total, term, donate=(0,))
 
 
-@define_op(
+@declare(
     "astype", elementwise(linear=((0,),), only_moves=True), dtype=stated_dtype, saves=(),
     gradient=lambda g, *_, dtype: (g,),
 )  # fmt: skip

@@ -19,7 +19,7 @@ from shardwise.ops.shape.joining import concatenate
 from shardwise.ops.shape.slicing import along, sliced
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
-from shardwise.runtime.dispatch import define_op
+from shardwise.runtime.dispatch import declare
 from shardwise.runtime.moves import moved
 from shardwise.runtime.op import like_first
 from shardwise.runtime.registry import implements
@@ -57,7 +57,9 @@ def _gather_gradient(g: DistTensor, _: Any, x: Any, *indices: DistTensor, **attr
     return [_scatter_add(g, *indices, layout=layout, shape=x.shape, **attrs), *[None] * len(indices)]
 
 
-@define_op("gather", _gather_signature, dtype=like_first, gradient=_gather_gradient, saves=range(1, 65))
+@declare(
+    "gather", _gather_signature, dtype=like_first, gradient=_gather_gradient, saves=range(1, 65), raises=True
+)
 def _gather(x: Array, *indices: Array, axes: tuple[int, ...], aligned: bool, site: Site) -> Array:
     where = kernels.Picks(indices, axes, aligned, site.inputs[0].shape, site.input_boxes[0])
     return where.read(x, site.shape)
@@ -70,7 +72,7 @@ def _scatter_add_signature(
     return Signature((picked, *[picks] * len(indices)), (own,), (shape,), linear=((0,),))
 
 
-@define_op("gather_grad", _scatter_add_signature, dtype=like_first)
+@declare("gather_grad", _scatter_add_signature, dtype=like_first)
 def _scatter_add(
     values: Array, *indices: Array, shape: Shape, axes: tuple[int, ...], aligned: bool, site: Site
 ) -> Array:
@@ -104,13 +106,14 @@ def _scatter_gradient(
     ]
 
 
-@define_op(
+@declare(
     "scatter",
     _scatter_signature,
     dtype=like_first,
     gradient=_scatter_gradient,
     saves=range(2, 66),
     overwrites=(0,),
+    raises=True,
 )
 def _scatter(x: Array, values: Array, *indices: Array, axes: tuple[int, ...], site: Site) -> Array:
     return kernels.Picks(indices, axes, False, site.outputs[0].shape, site.box).write(x, values, adds=False)
@@ -162,11 +165,11 @@ def scatter(
     values, layout = broadcast_to(values, picked), x.dist_attr
     rounds = _rounds(x, axes, picked, 0, indices[0]) if values.dist_attr.sharded_dims else ()
     if not rounds:
-        return _scatter.consuming((0,), x, values, *indices, layout=layout, axes=axes)
+        return _scatter(x, values, *indices, layout=layout, axes=axes, donate=(0,))
     # The first round copies, so that a bad index in a later one leaves the caller's tensor as it was.
     for stretch in rounds:
         some = [_stretch(operand, 0, stretch) for operand in (values, *indices)]
-        x = _scatter.consuming((0,) if stretch.start else (), x, *some, layout=layout, axes=axes)
+        x = _scatter(x, *some, layout=layout, axes=axes, donate=(0,) if stretch.start else ())
     return x
 
 

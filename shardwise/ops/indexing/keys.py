@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from shardwise.backend.devices import device_of
 from shardwise.errors import ArgumentError, DTypeError, IndexingError, UsageError, raise_as_own
-from shardwise.layout import Shape
+from shardwise.layout import Shape, TensorSpec
+from shardwise.ops.elementwise.in_place import check_writable
 from shardwise.ops.elementwise.ufuncs import astype
 from shardwise.ops.indexing import gather as selection
 from shardwise.ops.indexing import masks
 from shardwise.ops.shape.axes import broadcast_to, check_broadcast, moveaxis, reshape
 from shardwise.ops.shape.slicing import Index, Piece, assemble, index_box, index_shape, sliced, span, whole
-from shardwise.runtime.dispatch import as_tensor, check_writable, replicated
+from shardwise.runtime.cache import memoized
+from shardwise.runtime.dispatch import bind
 from shardwise.runtime.moves import moved
-from shardwise.runtime.registry import implements
+from shardwise.runtime.operands import as_tensor, replicated
 from shardwise.runtime.tensor import DistTensor
-
-_PLAIN = {int, type(None)}
 
 
 @dataclass(frozen=True)
@@ -77,26 +76,9 @@ def _range(entry: slice, length: int) -> range:
         raise ArgumentError("the step of a slice cannot be 0") from None
 
 
-def _parse(key: Any, shape: Shape) -> _Key:
-    entries = key if isinstance(key, tuple) else (key,)
-    plain = []
-    for entry in entries:
-        if type(entry) is slice and {type(entry.start), type(entry.stop), type(entry.step)} <= _PLAIN:
-            plain.append((entry.start, entry.stop, entry.step))
-        elif type(entry) in _PLAIN or entry is Ellipsis:
-            plain.append(entry)
-        else:
-            return _parse_entries(list(map(_entry, entries)), shape)
-    return _parse_plain(tuple(plain), shape)
-
-
-@lru_cache(maxsize=1024)
-def _parse_plain(entries: tuple[Any, ...], shape: Shape) -> _Key:
-    """Slices are not hashable before Python 3.12, so they come as triples."""
-    return _parse_entries([slice(*entry) if type(entry) is tuple else entry for entry in entries], shape)
-
-
-def _parse_entries(entries: list[Any], shape: Shape) -> _Key:
+@memoized
+def _parse(key: Any, spec: TensorSpec) -> _Key:
+    entries, shape = list(map(_entry, key if isinstance(key, tuple) else (key,))), spec.shape
     spare = len(shape) - sum(map(_axes_taken, entries))
     dots = sum(entry is Ellipsis for entry in entries)
     if spare < 0 or dots > 1:
@@ -152,10 +134,10 @@ def _shifted(x: DistTensor, axes: range, start: int) -> DistTensor:
     return x if axes.start == start else moveaxis(x, axes, range(start, start + len(axes)))
 
 
-@implements("getitem")
 def getitem(x: DistTensor, key: Any) -> DistTensor:
-    parsed = _parse(key, x.shape)
-    result = x if parsed.arrays and parsed.basic == whole(x.shape) else sliced(x, index=parsed.basic)
+    parsed = _parse(key, x._spec)
+    is_whole = parsed.arrays and parsed.basic == whole(x.shape)
+    result = x if is_whole else bind(sliced, (x,), {"index": parsed.basic})
     if parsed.arrays and (masked := parsed.lone_mask()):
         picked = masks.select(_shifted(result, masked[0], 0), as_tensor(masked[1], x))
         result = _shifted(picked, range(1), parsed.front)
@@ -166,7 +148,6 @@ def getitem(x: DistTensor, key: Any) -> DistTensor:
     return result
 
 
-@implements("setitem")
 def setitem(x: DistTensor, key: Any, value: Any) -> None:
     if x._is_selection:
         raise UsageError(
@@ -174,7 +155,7 @@ def setitem(x: DistTensor, key: Any, value: Any) -> None:
             "assign in one step, as in x[2, 0] = v, or call .copy() first"
         )
     check_writable(x)
-    parsed, values, layout = _parse(key, x.shape), _as_values(value, x), x.dist_attr
+    parsed, values, layout = _parse(key, x._spec), _as_values(value, x), x.dist_attr
     if not parsed.arrays:
         x._become(_with_block(x, parsed.basic, values))
     elif parsed.basic == whole(x.shape):
@@ -207,10 +188,10 @@ def _with_block(x: DistTensor, index: Index, values: DistTensor) -> DistTensor:
     by_axis, pieces = _placement(index, values.shape)
     if by_axis != values.shape:
         values = reshape(values, by_axis)
-    return assemble.consuming((0,), x, values, layout=x.dist_attr, shape=x.shape, pieces=pieces)
+    return assemble(x, values, layout=x.dist_attr, shape=x.shape, pieces=pieces, donate=(0,))
 
 
-@lru_cache(maxsize=1024)
+@memoized
 def _placement(index: Index, given: Shape) -> tuple[Shape, tuple[Piece]]:
     """The shape that gives values one axis for each of the indexed tensor's, and where they go."""
     shape = index_shape(index)

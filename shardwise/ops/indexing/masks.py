@@ -18,11 +18,12 @@ from shardwise.ops.shape.axes import broadcast_to, check_broadcast, ravel, resha
 from shardwise.ops.shape.slicing import fetching
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
-from shardwise.runtime.dispatch import define_op
+from shardwise.runtime.dispatch import declare
+from shardwise.runtime.mode import require_values
 from shardwise.runtime.moves import moved
 from shardwise.runtime.op import like_first
 from shardwise.runtime.registry import implements
-from shardwise.runtime.tensor import DistTensor, require_values
+from shardwise.runtime.tensor import DistTensor
 
 Counts = tuple[int, ...]
 """How many elements the mask selects in each part of its first axis."""
@@ -48,7 +49,7 @@ def _in_rows(x: DistTensor, mask_ndim: int) -> DistTensor:
     return moved(x, DistAttr(x.mesh, rows), "mask")
 
 
-@define_op(
+@declare(
     "mask_counts",
     lambda mask, count: Signature((_masked(len(mask), len(mask)),), ((0,),), ((count,),)),
     dtype=lambda *_, **__: np.dtype(np.int64),
@@ -73,9 +74,7 @@ def _pack_signature(x: Shape | None, mask: Shape, *, counts: Counts) -> Signatur
     )
 
 
-@define_op(
-    "mask_pack", _pack_signature, dtype=lambda x, *_, **__: np.dtype(np.intp) if x is None else x.dtype
-)
+@declare("mask_pack", _pack_signature, dtype=lambda x, *_, **__: np.dtype(np.intp) if x is None else x.dtype)
 def _pack(x: Array | None, mask: Array, *, counts: Counts, site: Site) -> Array:
     """What each rank selects, or without `x` its coordinates, at the front of blocks of one length."""
     if x is None:
@@ -101,10 +100,10 @@ def _unpack_exchange(inputs: Any, outputs: Any, *, counts: Counts) -> dict[int, 
 
 
 def _unpack_gradient(g: DistTensor, _: Any, __: Any, x: TensorSpec, mask: DistTensor, counts: Counts) -> Any:
-    return None, _fill.consuming((0,), zeros_for(x, g.dtype), mask, g, layout=x.attr, counts=counts), None
+    return None, _fill(zeros_for(x, g.dtype), mask, g, layout=x.attr, counts=counts, donate=(0,)), None
 
 
-@define_op(
+@declare(
     "mask_select",
     _unpack_signature,
     exchange=_unpack_exchange,
@@ -132,7 +131,7 @@ def _fill_gradient(g: DistTensor, _: Any, __: Any, mask: DistTensor, ___: Any, c
     return lambda: np.where(_over(mask, g), 0, g), None, lambda: select(g, mask)
 
 
-@define_op(
+@declare(
     "mask_fill", _fill_signature, exchange=_fill_exchange, dtype=like_first, gradient=_fill_gradient,
     saves=(1,), overwrites=(0,),
 )  # fmt: skip

@@ -13,7 +13,7 @@ from shardwise.errors import ArgumentError
 from shardwise.layout import Shape, normalize_axis
 from shardwise.ops.whole_axes import never_silently_gathered
 from shardwise.rules import Signature
-from shardwise.runtime.dispatch import define_op
+from shardwise.runtime.dispatch import declare
 from shardwise.runtime.op import like_first
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
@@ -33,14 +33,14 @@ def _sort_gradient(g: DistTensor, _: Any, x: DistTensor, axis: int, **__: Any) -
     return (np.take_along_axis(g, places, axis),)
 
 
-@define_op("sort", _signature, dtype=like_first, gradient=_sort_gradient, saves=(0,))
+@declare("sort", _signature, dtype=like_first, gradient=_sort_gradient, saves=(0,))
 def _sort(x: Array, *, axis: int, kind: str | None) -> Array:
     result = buffers.copy(x, _comparable(x.dtype))
     result.sort(axis, **({"kind": kind} if isinstance(x, np.ndarray) else {}))
     return result.astype(x.dtype, copy=False)
 
 
-@define_op("argsort", _signature, dtype=lambda *_, **__: np.dtype(np.intp))
+@declare("argsort", _signature, dtype=lambda *_, **__: np.dtype(np.intp))
 def _argsort(x: Array, *, axis: int, kind: str | None) -> Array:
     x = x.astype(_comparable(x.dtype), copy=False)
     return x.argsort(axis, **({"kind": kind} if isinstance(x, np.ndarray) else {}))

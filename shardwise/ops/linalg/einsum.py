@@ -17,9 +17,11 @@ from shardwise.ops.elementwise.ufuncs import astype, elementwise
 from shardwise.ops.linalg.equations import LETTERS, Simplification, from_sublists, plan_einsum
 from shardwise.ops.shape.diagonals import diagonal
 from shardwise.rules import Signature
+from shardwise.runtime.cache import memoized
 from shardwise.runtime.cost import PRODUCT
-from shardwise.runtime.dispatch import SCALAR_TYPES, Binary, Function, lift
+from shardwise.runtime.dispatch import Function, bind
 from shardwise.runtime.op import like_first, promoted
+from shardwise.runtime.operands import SCALAR_TYPES, lift
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
 
@@ -134,19 +136,17 @@ def inner(a: Any, b: Any) -> DistTensor:
 def vdot(a: Any, b: Any) -> DistTensor:
     if type(a) is not DistTensor or type(b) is not DistTensor:
         a, b = _tensors((a, b), "vdot")
-    return _vdot_for(a._spec, b._spec)(a, b)
+    attrs = _vdot_attrs(a._spec, b._spec)
+    if a._spec.shape != b._spec.shape:
+        b = b.reshape(a.shape)
+    return bind(_contract, (a.conj() if a._spec.dtype.kind == "c" else a, b), attrs)
 
 
-@lru_cache(maxsize=1024)
-def _vdot_for(a: TensorSpec, b: TensorSpec) -> Binary:
+@memoized
+def _vdot_attrs(a: TensorSpec, b: TensorSpec) -> dict[str, Any]:
     if a.size != b.size:
         raise ShapeError(f"vdot needs equally many elements, but the shapes are {a.shape} and {b.shape}")
-    equation = f"{LETTERS[: a.ndim]},{LETTERS[: a.ndim]}->"
-    if a.shape != b.shape:
-        return lambda x, y: vdot(x, y.reshape(a.shape))
-    if a.dtype.kind == "c":
-        return lambda x, y: _contract(x.conj(), y, equation=equation)
-    return _contract.prepared(a, b, equation=equation)
+    return {"equation": f"{LETTERS[: a.ndim]},{LETTERS[: a.ndim]}->"}
 
 
 @implements(np.vecdot, np.linalg.vecdot)

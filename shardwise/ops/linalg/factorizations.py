@@ -13,7 +13,8 @@ from shardwise.errors import ShardwiseError, UsageError
 from shardwise.layout import Shape
 from shardwise.ops.whole_axes import never_silently_gathered
 from shardwise.rules import Signature
-from shardwise.runtime.dispatch import Function, lift
+from shardwise.runtime.dispatch import Function
+from shardwise.runtime.operands import lift
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
 
@@ -62,7 +63,7 @@ def matrix_op(
     def kernel(a: Array, **options: Any) -> Any:
         return local_linalg(name, a, **options)
 
-    return Function(name, signature, kernel, dtype=linalg_dtypes(name), **declared)
+    return Function(name, signature, kernel, dtype=linalg_dtypes(name), raises=True, **declared)
 
 
 def _require_matrices(shape: Shape, square: bool) -> None:
@@ -144,6 +145,7 @@ solve_op = Function(
     gradient=_solve_gradient,
     saves=(0, "out"),
     dtype=linalg_dtypes("solve"),
+    raises=True,
 )
 _inv = matrix_op(
     "inv", lambda m, n: [(n, n)], gradient=lambda g, out, _: (-(out.mT @ g @ out.mT),), saves=("out",)

@@ -16,8 +16,9 @@ from shardwise.ops.elementwise.ufuncs import astype
 from shardwise.ops.reductions.basic import spread
 from shardwise.rules import Signature
 from shardwise.runtime.cost import PRODUCT
-from shardwise.runtime.dispatch import Function, all_tensors
+from shardwise.runtime.dispatch import Function, bind
 from shardwise.runtime.op import promoted
+from shardwise.runtime.operands import all_tensors
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tape import Accumulable
 from shardwise.runtime.tensor import DistTensor
@@ -80,7 +81,7 @@ _matmul = Function(
 @implements(np.matmul, np.linalg.matmul)
 def matmul(x: Any, y: Any, *, trans_x: bool = False, trans_y: bool = False) -> DistTensor:
     """NumPy's `matmul`, of operands whose last two axes are first swapped if asked."""
-    return _matmul(x, y, trans_x=trans_x, trans_y=trans_y) if trans_x or trans_y else _matmul(x, y)
+    return _matmul(x, y, trans_x=trans_x, trans_y=trans_y) if trans_x or trans_y else bind(_matmul, (x, y))
 
 
 def _fused_signature(
@@ -176,6 +177,6 @@ def weight_gradient(x: DistTensor, dout: DistTensor) -> Accumulable:
         call = fused_op.look_up((x, dout, total, None), None, attrs)
         if call.cost or call.output is not total._spec:
             return None
-        return fused_op.consuming((2,), x, dout, total, None, **attrs)[0]
+        return fused_op(x, dout, total, None, donate=(2,), **attrs)[0]
 
     return Accumulable(compute, add_to)

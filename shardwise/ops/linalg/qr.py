@@ -17,7 +17,7 @@ from shardwise.ops.linalg.factorizations import adjoint, linalg_dtypes, local_li
 from shardwise.ops.whole_axes import never_silently_gathered
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
-from shardwise.runtime.dispatch import define_op
+from shardwise.runtime.dispatch import declare
 from shardwise.runtime.moves import moved
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
@@ -64,7 +64,7 @@ def _blocks_signature(a: Shape, *, count: int) -> Signature:
     return Signature(((0, None),), ((0, None), (0, None, None)), (a, (count, a[1], a[1])))
 
 
-@define_op("qr_of_blocks", _blocks_signature, dtype=lambda a, **_: linalg_dtypes("qr")(a))
+@declare("qr_of_blocks", _blocks_signature, dtype=lambda a, **_: linalg_dtypes("qr")(a))
 def _of_blocks(a: Array, *, count: int, site: Site) -> tuple[Array, Array]:
     """Q and R of this rank's rows below the top square, padded with zeros."""
     xp, n, dtype = array_module(a), a.shape[1], site.outputs[0].dtype
@@ -80,7 +80,7 @@ def _joined_signature(a: Shape, q: Shape, triangles: Shape, top: Shape) -> Signa
     return Signature((rows, rows, (None,) * 3, whole), (rows, whole), (a, top))
 
 
-@define_op(
+@declare(
     "qr_joined", _joined_signature, dtype=lambda _, q, *__: q.dtype, saves=("out",),
     gradient=lambda *arguments: (_gradient(*arguments), None, None, None),
 )  # fmt: skip

@@ -16,7 +16,7 @@ from shardwise.layout import Shape, normalize_axes, normalize_axis
 from shardwise.ops import random
 from shardwise.ops.elementwise.ufuncs import astype, elementwise
 from shardwise.rules import Signature
-from shardwise.runtime.dispatch import Function, define_op
+from shardwise.runtime.dispatch import Function, declare
 from shardwise.runtime.moves import reduced
 from shardwise.runtime.op import like_first
 from shardwise.runtime.tensor import DistTensor
@@ -95,7 +95,7 @@ def _peak_signature(x: Shape, *, axis: tuple[int, ...]) -> Signature:
 _peak = Function("softmax_peak", _peak_signature, activations.peak, dtype=like_first, saves=())
 
 
-@define_op("logsumexp_shift", elementwise(), dtype=like_first)
+@declare("logsumexp_shift", elementwise(), dtype=like_first)
 def _finite_shift(peak: Array) -> Array:
     """Subtracting an infinite peak would turn a sum that is infinite into NaN."""
     return np.minimum(peak, np.finfo(peak.dtype).max)

@@ -22,8 +22,9 @@ from shardwise.ops.nn.activations import as_float, check_dropout, survivors
 from shardwise.rules import Signature
 from shardwise.runtime.call import Call, Site
 from shardwise.runtime.cost import Cost
-from shardwise.runtime.dispatch import Function, as_tensor, lift
+from shardwise.runtime.dispatch import Function
 from shardwise.runtime.op import like_first, promoted
+from shardwise.runtime.operands import as_tensor, lift
 from shardwise.runtime.tensor import DistTensor
 
 _QUERIES = ("batch", "head", "query", None)
@@ -157,7 +158,7 @@ def _scores_gradient_kernel(*blocks: Array, causal: bool, scale: float, site: Si
     return _joined(_by_runs(kernels.scores_gradient, blocks, causal, scale, site), blocks[0], site)
 
 
-def _gradient_kernel(*blocks: Array, causal: bool, scale: float, site: Site) -> list[Array]:
+def _gradient_kernel(*blocks: Array, causal: bool, scale: float, site: Site, **_: Any) -> list[Array]:
     runs = _by_runs(kernels.attend_gradient, blocks, causal, scale, site)
     return [_joined([run[output] for run in runs], blocks[0], site, output) for output in range(3)]
 

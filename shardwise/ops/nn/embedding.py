@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,10 +16,14 @@ from shardwise.kernels.reference import rows
 from shardwise.layout import DistAttr, Shape, TensorSpec
 from shardwise.ops.elementwise.ufuncs import astype
 from shardwise.rules import Signature
+from shardwise.runtime.access import alias
 from shardwise.runtime.call import Site
 from shardwise.runtime.cost import Cost, Specs
-from shardwise.runtime.dispatch import all_tensors, define_op
+from shardwise.runtime.dispatch import declare
+from shardwise.runtime.mode import before_change
 from shardwise.runtime.moves import moved
+from shardwise.runtime.operands import all_tensors
+from shardwise.runtime.storage import Storage
 from shardwise.runtime.tape import Accumulable
 from shardwise.runtime.tensor import DistTensor
 
@@ -43,8 +46,8 @@ def _gradient(
     g: DistTensor, _: Any, ids: DistTensor, table: TensorSpec, padding_idx: int | None, sparse: bool
 ) -> tuple[None, Any]:
     if sparse:
-        return None, lambda: RowGradient.of_lookup(ids, g, table, padding_idx)
-    attrs = {"length": table.shape[0], "padding_idx": padding_idx}
+        return None, lambda: _sparse_gradient(ids, g, table, padding_idx)
+    attrs: dict[str, Any] = {"length": table.shape[0], "padding_idx": padding_idx}
     # Rows are split as in the table, but for mesh dims that the ids or the gradient have taken since.
     taken = {*ids.dist_attr.sharded_dims, *g.dist_attr.partial}
     layout = table.attr.reduced()
@@ -54,7 +57,7 @@ def _gradient(
         call = _add_rows.look_up((ids, g, total), layout, attrs)
         if call.cost or call.output is not total._spec:
             return None
-        return _add_rows.consuming((2,), ids, g, total, layout=layout, **attrs)
+        return _add_rows(ids, g, total, layout=layout, donate=(2,), **attrs)
 
     return None, Accumulable(lambda: _add_rows(ids, g, None, layout=layout, **attrs), add_to)
 
@@ -67,7 +70,7 @@ class _LookUp(Cost):
         return inputs[0], outputs[0]
 
 
-@define_op("embedding", _signature, dtype=_dtype, gradient=_gradient, saves=(0,), cost=_LookUp())
+@declare("embedding", _signature, dtype=_dtype, gradient=_gradient, saves=(0,), raises=True, cost=_LookUp())
 def _embedding(ids: Array, table: Array, *, padding_idx: int | None, sparse: bool, site: Site) -> Array:
     rows.check_ids(ids, length=site.inputs[1].shape[0], what="id", among="rows of the table")
     return rows.look_up(table, ids, first=site.input_boxes[1][0].start, skip=padding_idx)
@@ -87,8 +90,8 @@ def embedding(ids: Any, weight: Any, *, padding_idx: int | None = None, sparse: 
         padding_idx = int(padding_idx) % len(weight)
     if sparse and weight._spec.gathered is not None:
         # Gathering a fully sharded table would cost all of its rows.
-        stored = DistTensor(weight._block, weight._spec.with_attr(weight.dist_attr))
-        stored._slot, weight = weight._slot, stored
+        weight = alias(weight)
+        weight._spec = weight._spec.with_attr(weight.dist_attr)
     return _embedding(ids, weight, padding_idx=padding_idx, sparse=sparse)
 
 
@@ -103,7 +106,7 @@ class _AddRows(Cost):
         return math.prod(inputs[1])
 
 
-@define_op(
+@declare(
     "embedding_grad",
     _add_rows_signature,
     dtype=lambda ids, g, total, **_: working_dtype(g.dtype) if total is None else np.result_type(g, total),
@@ -129,7 +132,7 @@ def _merge_signature(*shapes: Shape, **_: Any) -> Signature:
     return Signature(inputs, ((None, "d"), (None,)), ((count, shapes[1][-1]), (count,)))
 
 
-@define_op(
+@declare(
     "merge_rows",
     _merge_signature,
     dtype=lambda *inputs, **_: (working_dtype(np.result_type(*inputs[1::2])), np.dtype(np.int64)),
@@ -158,55 +161,46 @@ Lookup = tuple[DistTensor, DistTensor, int | None]
 """Ids, a row of gradient for each, and the id that gets none (-1 once merged)."""
 
 
-class RowGradient(DistTensor):
+class _RowSparse(Storage):
     """A table's gradient that stores only the rows looked up. Any op may read it: it then builds its block.
 
     Every rank has all ids, and the columns of their rows that it holds of the table.
     """
 
-    __slots__ = ("_dense", "lookups")
-
-    def __init__(self, lookups: list[Lookup], spec: TensorSpec) -> None:
-        super().__init__(None, spec)
+    def __init__(self, lookups: list[Lookup]) -> None:
         self.lookups = lookups
-        """Empty once the gradient has been changed in place, which makes it an ordinary tensor."""
 
-    @classmethod
-    def of_lookup(cls, ids: DistTensor, g: DistTensor, table: TensorSpec, skip: int | None) -> RowGradient:
-        attr = table.attr.reduced()
-        ids = moved(ids, DistAttr.replicated(attr.mesh, ids.ndim), "backward")
-        g = moved(g, attr.with_mapping((*((),) * ids.ndim, attr.dims_mapping[1])), "backward")
-        return cls([(ids, g, skip)], table.with_attr(attr))
-
-    def merged(self) -> tuple[DistTensor, DistTensor]:
-        """The ids, none twice, and their rows. Spare places have id -1 and a row of zeros."""
-        if len(self.lookups) > 1 or self.lookups[0][2] != -1:
-            operands = [tensor for lookup in self.lookups for tensor in lookup[:2]]
-            values, ids = _merge_rows(*operands, skipped=tuple(lookup[2] for lookup in self.lookups))
-            self.lookups = [(ids, values, -1)]
-        return self.lookups[0][:2]
-
-    @contextmanager
-    def edit_local(self) -> Iterator[Array | None]:
-        dense = self.detach()
-        try:
-            with dense.edit_local() as block:
-                yield block
-        finally:
-            self._become(dense)
-
-    @property
-    def _block(self) -> Any:
-        if not self.lookups:
-            return self._dense
+    def resolve(self, tensor: DistTensor) -> Any:
         # Not kept: the table's size is paid only while someone looks.
-        total = _add_rows(*self.merged(), None, layout=self.dist_attr, length=self.shape[0], padding_idx=None)
-        return astype(total, self.dtype)._block
+        attrs: dict[str, Any] = {"length": tensor.shape[0], "padding_idx": None}
+        return astype(_add_rows(*merged(tensor), None, layout=tensor.dist_attr, **attrs), tensor.dtype)._block
 
-    @_block.setter
-    def _block(self, block: Any) -> None:
-        self._dense, self.lookups = block, []
+
+def row_sparse(lookups: list[Lookup], spec: TensorSpec) -> DistTensor:
+    return DistTensor(_RowSparse(lookups), spec)
 
 
 def is_sparse(gradient: Any) -> bool:
-    return type(gradient) is RowGradient and bool(gradient.lookups)
+    return type(gradient) is DistTensor and type(gradient._block) is _RowSparse
+
+
+def lookups_of(gradient: DistTensor) -> list[Lookup]:
+    return gradient._block.lookups
+
+
+def merged(gradient: DistTensor) -> tuple[DistTensor, DistTensor]:
+    """A sparse gradient's ids, none twice, and their rows. Spare places have id -1 and a row of zeros."""
+    lookups = lookups_of(gradient)
+    if len(lookups) > 1 or lookups[0][2] != -1:
+        operands = [tensor for lookup in lookups for tensor in lookup[:2]]
+        values, ids = _merge_rows(*operands, skipped=tuple(lookup[2] for lookup in lookups))
+        before_change(gradient)
+        gradient._block = _RowSparse([(ids, values, -1)])
+    return lookups_of(gradient)[0][:2]
+
+
+def _sparse_gradient(ids: DistTensor, g: DistTensor, table: TensorSpec, skip: int | None) -> DistTensor:
+    attr = table.attr.reduced()
+    ids = moved(ids, DistAttr.replicated(attr.mesh, ids.ndim), "backward")
+    g = moved(g, attr.with_mapping((*((),) * ids.ndim, attr.dims_mapping[1])), "backward")
+    return row_sparse([(ids, g, skip)], table.with_attr(attr))

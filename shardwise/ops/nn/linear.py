@@ -15,7 +15,7 @@ from shardwise.ops.linalg.matmul import matmul, weight_gradient
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.cost import PRODUCT
-from shardwise.runtime.dispatch import define_op
+from shardwise.runtime.dispatch import declare
 from shardwise.runtime.tensor import DistTensor
 
 
@@ -43,7 +43,7 @@ def _gradient(
     return lambda: tensordot(g, weight, outputs), lambda: tensordot(x, g, (rows, rows)), g
 
 
-@define_op("linear", _signature, gradient=_gradient, saves=(0, 1), cost=PRODUCT)
+@declare("linear", _signature, gradient=_gradient, saves=(0, 1), cost=PRODUCT)
 def linear(x: Array, weight: Array, bias: Any, *, axes: int, site: Site) -> Array:
     """The last `axes` axes of `x` meet the first of `weight`.
 

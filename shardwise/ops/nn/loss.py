@@ -15,13 +15,14 @@ from shardwise.layout import Shape
 from shardwise.ops.elementwise.ufuncs import astype
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
-from shardwise.runtime.dispatch import Function, all_tensors, define_op
+from shardwise.runtime.dispatch import Function, declare
 from shardwise.runtime.moves import moved, reduced
 from shardwise.runtime.op import like_first
+from shardwise.runtime.operands import all_tensors
 from shardwise.runtime.tensor import DistTensor
 
 
-@define_op("cross_entropy_peak", "...c,...->...", reduction="max", dtype=like_first, saves=())
+@declare("cross_entropy_peak", "...c,...->...", reduction="max", dtype=like_first, saves=())
 def _peak(logits: Array, labels: Array) -> Array:
     """Each row's largest logit. The labels only have a say in the layout."""
     return loss.row_maxima(logits)
@@ -38,19 +39,20 @@ def _terms_gradient(
     return _logits_gradient(logits, labels, peak, g, layout=logits.dist_attr), None, None
 
 
-@define_op(
+@declare(
     "cross_entropy_terms",
     _terms_signature,
     dtype=lambda logits, *_, **__: working_dtype(logits.dtype),
     gradient=_terms_gradient,
     saves=(0, 1, 2),
+    raises=True,
 )
 def _terms(logits: Array, labels: Array, peak: Array, *, ignore_index: int, site: Site) -> Array:
     rows.check_ids(labels, length=site.inputs[0].shape[-1], what="label", among="classes", skip=ignore_index)
     return loss.row_terms(logits, labels, peak, first=site.input_boxes[0][-1].start)
 
 
-@define_op("cross_entropy_terms_grad", "...c,...,...,...t->...c", whole="t", dtype=like_first)
+@declare("cross_entropy_terms_grad", "...c,...,...,...t->...c", whole="t", dtype=like_first)
 def _logits_gradient(logits: Array, labels: Array, peak: Array, g: Array, *, site: Site) -> Array:
     return loss.logits_gradient(logits, labels, peak, g, first=site.box[-1].start)
 

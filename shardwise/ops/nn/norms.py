@@ -19,9 +19,10 @@ from shardwise.ops.nn.activations import as_float
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.cost import Cost
-from shardwise.runtime.dispatch import Function, define_op, lift
+from shardwise.runtime.dispatch import Function, declare
 from shardwise.runtime.moves import reduced
 from shardwise.runtime.op import promoted
+from shardwise.runtime.operands import lift
 from shardwise.runtime.tensor import DistTensor
 
 
@@ -68,7 +69,7 @@ def _gradient_signature(
     )
 
 
-@define_op("norm_grad", _gradient_signature, dtype=lambda x, *rest, **_: (x.dtype, *[rest[-1].dtype] * 2))
+@declare("norm_grad", _gradient_signature, dtype=lambda x, *rest, **_: (x.dtype, *[rest[-1].dtype] * 2))
 def _norm_gradient(x: Array, g: Array, scale: Array, mean: Array, rstd: Array, *, axis: int) -> Any:
     return norms.normalize_gradient(x, g, scale, mean, rstd, axis=axis)
 
@@ -95,7 +96,7 @@ def _dtypes(*inputs: Any, **_: Any) -> tuple[np.dtype, ...]:
     return (dtype, *[working_dtype(dtype)] * (len(inputs) - 1))
 
 
-@define_op(
+@declare(
     "layer_norm",
     _layer_norm_signature,
     dtype=_dtypes,
@@ -108,9 +109,7 @@ def _layer_norm(x: Array, scale: Array, bias: Array, *, eps: float, axis: int, s
     return norms.normalize(x, scale, bias, axis=axis, eps=eps, centered=True, dtype=site.outputs[0].dtype)
 
 
-@define_op(
-    "rms_norm", _rms_norm_signature, dtype=_dtypes, gradient=_rms_norm_gradient, cost=Cost(gathers=True)
-)
+@declare("rms_norm", _rms_norm_signature, dtype=_dtypes, gradient=_rms_norm_gradient, cost=Cost(gathers=True))
 def _rms_norm(x: Array, scale: Array, *, eps: float, axis: int, site: Site) -> Any:
     """The result and the reciprocal of the root mean square."""
     return norms.normalize(x, scale, None, axis=axis, eps=eps, centered=False, dtype=site.outputs[0].dtype)[

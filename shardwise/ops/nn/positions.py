@@ -12,7 +12,7 @@ from shardwise.errors import ShapeError
 from shardwise.kernels.reference.rows import check_ids
 from shardwise.layout import Shape
 from shardwise.rules import Signature
-from shardwise.runtime.dispatch import define_op
+from shardwise.runtime.dispatch import declare
 from shardwise.runtime.op import like_first
 
 
@@ -26,7 +26,7 @@ def _rotate_gradient(g: Any, _: Any, __: Any, cos: Any, sin: Any, back: bool) ->
     return rotate(g, cos, sin, back=not back), None, None
 
 
-@define_op("rotate", _rotate_signature, dtype=like_first, gradient=_rotate_gradient, saves=(1, 2))
+@declare("rotate", _rotate_signature, dtype=like_first, gradient=_rotate_gradient, saves=(1, 2))
 def rotate(x: Array, cos: Array, sin: Array, *, back: bool) -> Array:
     """Turn each pair of elements (i, i + half) by an angle, which gets no gradient."""
     half, sin = cos.shape[-1], -sin if back else sin
@@ -36,7 +36,7 @@ def rotate(x: Array, cos: Array, sin: Array, *, back: bool) -> Array:
     return result
 
 
-@define_op("store_at", "bhce,bhse,s->bhce", whole="cs", dtype=like_first, overwrites=(0,))
+@declare("store_at", "bhce,bhse,s->bhce", whole="cs", dtype=like_first, overwrites=(0,), raises=True)
 def store_at(cache: Array, new: Array, positions: Array) -> Array:
     """cache[:, :, positions] = new. Unlike an index, the positions are no part of the plan."""
     check_ids(positions, length=cache.shape[2], what="position", among="places of the cache")

@@ -18,9 +18,10 @@ from shardwise.ops.elementwise.ufuncs import astype, require_cast
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.cost import STRIDED_VIEW
-from shardwise.runtime.dispatch import Function, as_tensor, define_op
+from shardwise.runtime.dispatch import Function, declare
 from shardwise.runtime.moves import reduced
 from shardwise.runtime.op import like_first
+from shardwise.runtime.operands import as_tensor
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
 
@@ -46,7 +47,7 @@ def _spread_signature(g: Shape, *, shape: Shape, axis: tuple[int, ...]) -> Signa
     return Signature((axes,), (tuple(range(len(shape))),), (shape,), linear=((0,),), only_moves=True)
 
 
-@define_op(
+@declare(
     "spread", _spread_signature, dtype=like_first, saves=(), cost=STRIDED_VIEW,
     gradient=lambda g, _, x, shape, axis: (g.sum(axis, keepdims=x.ndim == len(shape)),),
 )  # fmt: skip
@@ -76,7 +77,7 @@ def _sum_dtype(x: Array, *, dtype: Any = None, **_: Any) -> np.dtype:
     return np.sum(x, dtype=dtype).dtype
 
 
-@define_op(
+@declare(
     "sum", reduction_signature("sum"), dtype=_sum_dtype, saves=(),
     gradient=lambda g, _, x, axis=None, **__: (spread(g, x, axis),),
 )  # fmt: skip
@@ -92,7 +93,7 @@ def _prod_gradient(g: DistTensor, _: Any, x: DistTensor, axis: Any, keepdims: bo
     return (spread(g, x, axis) * masked(rest, sum(zero, axis, keepdims=True) == zero),)
 
 
-@define_op(
+@declare(
     "prod", reduction_signature("prod", linear=False), dtype=_sum_dtype, saves=(0,), gradient=_prod_gradient
 )
 def _prod(x: Array, *, axis: Any = None, keepdims: bool = False, dtype: Any = None) -> Array:

@@ -13,8 +13,9 @@ from shardwise.layout import Shape
 from shardwise.ops.elementwise.ufuncs import astype
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
-from shardwise.runtime.dispatch import as_tensor, define_op, lift
+from shardwise.runtime.dispatch import declare
 from shardwise.runtime.moves import reduced
+from shardwise.runtime.operands import as_tensor, lift
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
 
@@ -41,7 +42,7 @@ def _histogram_dtypes(a: Array, weights: Any, edges: Any, low: Any, high: Any, *
     return counts, np.result_type(spanned, float) if edges is None and spanned.kind in "iu" else spanned
 
 
-@define_op(
+@declare(
     "bin_values", "...,e,b->...", whole="eb", linear=((2,),), dtype=lambda a, edges, values: values.dtype
 )
 def _bin_values(a: Array, edges: Array, values: Array) -> Array:
@@ -55,8 +56,13 @@ def _histogram_gradient(g: Any, out: Any, a: DistTensor, *_: Any, bins: int) -> 
     return None, None if g[0] is None else lambda: _bin_values(a, out[1], g[0]), None, None, None
 
 
-@define_op(
-    "histogram", _histogram_signature, dtype=_histogram_dtypes, gradient=_histogram_gradient, saves=(0, "out")
+@declare(
+    "histogram",
+    _histogram_signature,
+    dtype=_histogram_dtypes,
+    gradient=_histogram_gradient,
+    saves=(0, "out"),
+    raises=True,
 )
 def _histogram(a: Array, weights: Any, edges: Any, low: Any, high: Any, *, bins: int) -> tuple[Array, Array]:
     span = (
@@ -97,7 +103,7 @@ def _bincount_signature(x: Shape, weights: Shape | None, *, length: int) -> Sign
     return Signature(_counted_axes(x, weights), ((None,),), ((length,),))
 
 
-@define_op(
+@declare(
     "bincount", _bincount_signature, saves=(0,),
     dtype=lambda x, weights, length: np.dtype(np.intp if weights is None else np.float64),
     gradient=lambda g, _, x, weights, length: (None, lambda: g[x]),
@@ -122,7 +128,7 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> DistTensor:
     return _bincount(x, weights, length=max(highest + 1, operator.index(minlength)))
 
 
-@define_op("bincount_highest", "n->", reduction="max")
+@declare("bincount_highest", "n->", reduction="max")
 def _highest(x: Array) -> Array:
     xp = array_module(x)
     return xp.where(x.min() < 0, np.iinfo(np.intp).max, x.max()) if x.size else xp.asarray(-1, np.intp)

@@ -19,7 +19,7 @@ from shardwise.ops.elementwise.ufuncs import astype
 from shardwise.ops.reductions.basic import selected
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
-from shardwise.runtime.dispatch import Function, define_op
+from shardwise.runtime.dispatch import Function, declare
 from shardwise.runtime.moves import moved
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
@@ -47,7 +47,7 @@ def _totals_signature(x: Shape, *, axis: int, parts: int, **_: Any) -> Signature
     return Signature.along([x], (), resized(x, axis, parts))
 
 
-@define_op("block_totals", _totals_signature, dtype=stated_dtype)
+@declare("block_totals", _totals_signature, dtype=stated_dtype)
 def _block_totals(x: Array, *, reduction: str, axis: int, parts: int, dtype: np.dtype) -> Array:
     """One entry for each of the axis's `parts` blocks. The caller pins the layout that has that many."""
     return _total(x, reduction, axis, dtype)

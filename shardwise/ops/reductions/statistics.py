@@ -19,8 +19,9 @@ from shardwise.ops.reductions import basic as reductions
 from shardwise.ops.reductions.basic import count_of, mean_dtype, reduction_signature, selected, spread
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
-from shardwise.runtime.dispatch import Function, as_tensor, define_op
+from shardwise.runtime.dispatch import Function, declare
 from shardwise.runtime.moves import reduced
+from shardwise.runtime.operands import as_tensor
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
 
@@ -73,7 +74,7 @@ def _conjugate(x: DistTensor) -> DistTensor:
     return x.conj() if x.dtype.kind == "c" else x
 
 
-@define_op(
+@declare(
     "squared_norm", reduction_signature("sum", linear=False), saves=(0,),
     dtype=lambda x, **_: working_dtype(x.real.dtype),
     gradient=lambda g, _, x, axis, keepdims: (spread(2 * g, x, axis) * _conjugate(x),),
@@ -90,7 +91,7 @@ def _squared_norm(x: Array, *, axis: tuple[int, ...], keepdims: bool, site: Site
     return squares.sum(axis=axis, keepdims=keepdims)
 
 
-@define_op(
+@declare(
     "root",
     "...->...",
     saves=("out",),
@@ -202,7 +203,7 @@ class _NoWeight(ShardwiseError, ZeroDivisionError):
     pass
 
 
-@define_op("total_weight", "...->...", saves=(), gradient=lambda g, *_: (g,))
+@declare("total_weight", "...->...", saves=(), gradient=lambda g, *_: (g,), raises=True)
 def _nonzero_total(total: Array) -> Array:
     if (total == 0).any():
         raise _NoWeight("the weights of an average sum to zero")

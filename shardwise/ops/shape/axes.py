@@ -15,8 +15,9 @@ from shardwise.layout import Shape, TensorSpec, as_shape, normalize_axes, normal
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.cost import DENSE_VIEW, STRIDED_VIEW
-from shardwise.runtime.dispatch import as_tensor, define_op
+from shardwise.runtime.dispatch import declare
 from shardwise.runtime.op import like_first
+from shardwise.runtime.operands import as_tensor
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
 
@@ -92,7 +93,7 @@ def _reshape_gradient(g: DistTensor, _: Any, x: TensorSpec, shape: Any) -> tuple
     return (reshape(g, x.shape),)
 
 
-@define_op(
+@declare(
     "reshape",
     _reshape_signature,
     exchange=_reshape_exchange,
@@ -167,7 +168,7 @@ def _transpose_gradient(g: DistTensor, *_: Any, axes: Any) -> tuple[DistTensor]:
     return (transpose(g, tuple(map(order.index, range(g.ndim)))),)
 
 
-@define_op(
+@declare(
     "transpose",
     _transpose_signature,
     dtype=like_first,
@@ -218,7 +219,7 @@ def _broadcast_signature(x: Shape, *, shape: Shape) -> Signature:
     return moving([axes], [tuple(range(len(shape)))], [shape])
 
 
-@define_op(
+@declare(
     "broadcast_to",
     _broadcast_signature,
     dtype=like_first,
@@ -260,7 +261,7 @@ def _triangle_gradient(g: DistTensor, *_: Any, **attrs: Any) -> tuple[DistTensor
     return (_triangle(g, **attrs),)
 
 
-@define_op("triangle", _triangle_signature, dtype=like_first, gradient=_triangle_gradient, saves=())
+@declare("triangle", _triangle_signature, dtype=like_first, gradient=_triangle_gradient, saves=())
 def _triangle(x: Array, *, k: int, lower: bool, site: Site) -> Array:
     xp, (rows, columns) = array_module(x), site.box[-2:]
     return (xp.tril if lower else xp.triu)(x, k + rows.start - columns.start)

@@ -12,7 +12,7 @@ from shardwise.layout import Shape, normalize_axes
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.cost import STRIDED_VIEW
-from shardwise.runtime.dispatch import define_op
+from shardwise.runtime.dispatch import declare
 from shardwise.runtime.op import like_first
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
@@ -40,7 +40,7 @@ def _diagonal_gradient(g: DistTensor, *_: Any, **axes: Any) -> tuple[DistTensor]
     return (_embed_diagonal(g, **axes),)
 
 
-@define_op(
+@declare(
     "diagonal",
     _diagonal_signature,
     dtype=like_first,
@@ -52,7 +52,7 @@ def _diagonal(x: Array, *, split: int, whole: int, site: Site) -> Array:
     return x.diagonal(site.box[-1].start, split, whole).copy()
 
 
-@define_op(
+@declare(
     "embed_diagonal", _embedding_signature, dtype=like_first, saves=(),
     gradient=lambda g, *_, **axes: (_diagonal(g, **axes),),
 )  # fmt: skip

@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -16,17 +15,18 @@ from shardwise.backend.devices import Array
 from shardwise.comm.plan import Transfer
 from shardwise.comm.tiling import Region
 from shardwise.errors import ArgumentError, ShapeError
-from shardwise.kernels.reference.differences import Stencil, add_difference, difference
+from shardwise.kernels.reference.differences import Stencil, difference
 from shardwise.layout import Shape, TensorSpec, normalize_axis, overlap, parts, resized
 from shardwise.ops.shape.axes import broadcast_to
-from shardwise.ops.shape.joining import all_but, concatenate
+from shardwise.ops.shape.joining import concatenate
 from shardwise.ops.shape.slicing import fetching
 from shardwise.rules import Signature
+from shardwise.runtime.cache import memoized
 from shardwise.runtime.call import Site
-from shardwise.runtime.deferred import Deferred, Form, is_deferrable, is_unrecorded
-from shardwise.runtime.dispatch import SCALAR_TYPES, Binary, Function, as_tensor, define_op
+from shardwise.runtime.dispatch import bind, declare
 from shardwise.runtime.moves import moved
 from shardwise.runtime.op import like_first
+from shardwise.runtime.operands import SCALAR_TYPES, as_tensor
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
 
@@ -60,13 +60,12 @@ def _gradient(g: DistTensor, *_: Any, n: int, axis: int, zeros: Zeros) -> tuple[
     return -spread if n % 2 else spread, None
 
 
-@define_op("diff", _signature, exchange=_exchange, dtype=like_first, gradient=_gradient)
+@declare("diff", _signature, exchange=_exchange, dtype=like_first, gradient=_gradient)
 def _diff(held: Array, halo: Array, *, n: int, axis: int, zeros: Zeros, site: Site) -> Array:
-    new_block, own, stencil = _sources(site, n, axis, zeros)
+    new_block, own, stencil = site.once(_sources, n, axis, zeros)
     return difference(held[own], halo, new_block(), stencil) if stencil else new_block()
 
 
-@lru_cache(maxsize=256)
 def _sources(
     site: Site, n: int, axis: int, zeros: Zeros
 ) -> tuple[Callable[[], Array], Region, Stencil | None]:
@@ -80,31 +79,6 @@ def _sources(
     return buffers.allocator(site.shape, x.dtype, x.device), region, stencil
 
 
-def _sum_signature(y: Shape, x: Shape, _: Shape, *, axis: int, zeros: Zeros) -> Signature:
-    axes = all_but(axis, len(x))
-    return Signature((axes, axes, ()), (axes,), (y,))
-
-
-def _signed(x: DistTensor, sign: Any, *, axis: int, zeros: Zeros) -> DistTensor:
-    result = _diff(x, x, n=sum(zeros), axis=axis, zeros=zeros)
-    return result if sign > 0 else -result
-
-
-def _sum_gradient(g: DistTensor, *operands: Any, axis: int, zeros: Zeros) -> tuple[Any, ...]:
-    return g, lambda: _gradient(g, n=sum(zeros), axis=axis, zeros=zeros)[0] * operands[3], None
-
-
-_add_diff = Function(
-    "add_diff",
-    _sum_signature,
-    add_difference,
-    gradient=_sum_gradient,
-    saves=(),
-    dtype=like_first,
-    takes_out=True,
-)
-
-
 @implements(np.diff)
 def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None) -> DistTensor:
     if not isinstance(a, DistTensor):
@@ -112,8 +86,10 @@ def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = 
     if type(n) is not int or type(axis) is not int:
         n, axis = operator.index(n), normalize_axis(axis, a.ndim)
     are_numbers = type(prepend) in SCALAR_TYPES and type(append) in SCALAR_TYPES
-    if are_numbers and (differences := _between_zeros(a._spec, n, axis, prepend, append)):
-        return differences(a, a)
+    if are_numbers and (attrs := _between_zeros(a._spec, n, axis, prepend, append)):
+        # A halo comes from the layout that the op sees. Left to the op, each input would be gathered.
+        a = moved(a, a._spec.gathered or a._spec.attr, "diff")
+        return bind(_diff, (a, a), attrs)
     if n < 0:
         raise ArgumentError(f"diff: the order n cannot be negative, but is {n}")
     if n == 0:
@@ -125,21 +101,12 @@ def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = 
     return diff(concatenate([x if x.ndim else broadcast_to(x, flat) for x in given], axis), n, axis)
 
 
-@lru_cache(maxsize=1024, typed=True)
-def _between_zeros(spec: TensorSpec, n: int, axis: int, *ends: Any) -> Binary | None:
-    """`_diff` for this spec; None unless each end is absent, or a 0 that leaves the dtype as it is."""
+@memoized
+def _between_zeros(spec: TensorSpec, n: int, axis: int, *ends: Any) -> dict[str, Any] | None:
+    """The op's options; None unless each end is absent, or a 0 that leaves the dtype as it is."""
     if n < 1 or not spec.shape:
         return None
     if any(end is not None and (end != 0 or not np.can_cast(type(end), spec.dtype)) for end in ends):
         return None
     axis, zeros = normalize_axis(axis, spec.ndim), tuple(int(end is not None) for end in ends)
-    attrs: dict[str, Any] = {"n": min(n, spec.shape[axis] + sum(zeros)) or 1, "axis": axis, "zeros": zeros}
-    if (gathered := spec.gathered) is not None:
-        # A halo comes from the layout that the op sees. Left to the op, each input would be gathered.
-        return lambda x, _: _diff(*[moved(x, gathered, "diff")] * 2, **attrs)
-    computed = _diff.prepared(spec, spec, **attrs)
-    if sum(zeros) != n or spec.attr.dims_mapping[axis] or not is_deferrable(spec):
-        return computed
-    # As in a Laplacian, which sums the differences along all axes.
-    form = Form(_signed, _add_diff, axis=axis, zeros=zeros)
-    return lambda x, _: Deferred((form, x._block, 1.0), spec, None) if is_unrecorded(x) else computed(x, x)
+    return {"n": min(n, spec.shape[axis] + sum(zeros)) or 1, "axis": axis, "zeros": zeros}

@@ -12,16 +12,18 @@ import numpy as np
 from shardwise.backend import buffers
 from shardwise.backend.devices import Array
 from shardwise.errors import ArgumentError, DTypeError, ShapeError
-from shardwise.layout import Shape, normalize_axes, normalize_axis, resized
+from shardwise.layout import Shape, TensorSpec, normalize_axes, normalize_axis, resized
 from shardwise.ops.creation import zeros_for
 from shardwise.ops.elementwise.ufuncs import astype
 from shardwise.ops.shape.axes import expand_dims, moving, ravel, reshape, tensors_of, with_ndim
 from shardwise.ops.shape.slicing import Piece, along, assemble, sliced, span, whole
 from shardwise.rules import Signature, register_rule
+from shardwise.runtime.cache import memoized
 from shardwise.runtime.call import Site
 from shardwise.runtime.cost import STRIDED_VIEW
-from shardwise.runtime.dispatch import define_op, replicated
+from shardwise.runtime.dispatch import bind, declare
 from shardwise.runtime.op import like_first
+from shardwise.runtime.operands import replicated
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
 
@@ -53,7 +55,7 @@ def _concatenate_gradient(g: DistTensor, _: Any, *terms: Any, axis: int) -> Sequ
     return split(g, tuple(itertools.accumulate(term.shape[axis] for term in terms[:-1])), axis)
 
 
-@define_op("concatenate", _concatenate_signature, gradient=_concatenate_gradient, saves=())
+@declare("concatenate", _concatenate_signature, gradient=_concatenate_gradient, saves=())
 def _concatenate(*blocks: Array, axis: int, site: Site) -> Array:
     return np.concatenate(blocks, axis, out=buffers.empty_like(blocks[0], site.shape, site.outputs[0].dtype))
 
@@ -63,14 +65,19 @@ register_rule("concat", _concatenate.rule)
 
 def join(sources: Sequence[tuple[DistTensor, range, int]], axis: int) -> DistTensor:
     """End to end along `axis`: from each tensor some indices, which fill a stretch of some length."""
-    shapes = [resized(x.shape, axis, length) for x, _, length in sources]
-    shape = _joined_shape(shapes, axis)
+    attrs = _end_to_end([(x._spec, take, length) for x, take, length in sources], axis)
+    return bind(assemble, (None, *[x for x, _, _ in sources]), attrs)
+
+
+@memoized
+def _end_to_end(sources: Sequence[tuple[TensorSpec, range, int]], axis: int) -> dict[str, Any]:
+    shape = _joined_shape([resized(x.shape, axis, length) for x, _, length in sources], axis)
     ends = list(itertools.accumulate((length for _, _, length in sources), initial=0))
     pieces = tuple(
         Piece(along(x.shape, axis, take), along(shape, axis, range(start, stop)))
         for (x, take, _), (start, stop) in zip(sources, itertools.pairwise(ends), strict=True)
     )
-    return assemble(None, *(x for x, _, _ in sources), shape=shape, pieces=pieces)
+    return {"shape": shape, "pieces": pieces}
 
 
 @implements(np.concatenate)
@@ -146,7 +153,7 @@ def _split_gradient(g: Any, outs: Any, _: Any, indices_or_sections: Any, axis: i
     return (concatenate(filled, axis),)
 
 
-@define_op("split", _split_signature, dtype=like_first, gradient=_split_gradient, saves=(), cost=STRIDED_VIEW)
+@declare("split", _split_signature, dtype=like_first, gradient=_split_gradient, saves=(), cost=STRIDED_VIEW)
 def _split(x: Array, *, indices_or_sections: Any, axis: int) -> list[Array]:
     before = (slice(None),) * axis
     return [x[(*before, slice(s.start, s.stop))] for s in _sections(x.shape[axis], indices_or_sections)]
@@ -192,37 +199,63 @@ implements(np.fliplr)(lambda m: flip(m, 1))
 def roll(a: DistTensor, shift: Any, axis: Any = None) -> DistTensor:
     if axis is None:
         return reshape(roll(ravel(a), shift, 0), a.shape)
-    shifts = [0] * a.ndim
+    steps = _roll_steps(a._spec, shift, axis)
+    for attrs in steps:
+        a = bind(assemble, (None, a, a), attrs)
+    return a if steps else a.copy()
+
+
+@memoized
+def _roll_steps(spec: TensorSpec, shift: Any, axis: Any) -> list[dict[str, Any]]:
+    shifts = [0] * spec.ndim
     for steps, index in np.broadcast(shift, axis):
-        shifts[normalize_axis(index, a.ndim)] += int(steps)
-    for index, (steps, length) in enumerate(zip(shifts, a.shape, strict=True)):
-        if length and (cut := -steps % length):
-            a = join([(a, range(cut, length), length - cut), (a, range(cut), cut)], index)
-    return a.copy()
+        shifts[normalize_axis(index, spec.ndim)] += int(steps)
+    return [
+        _end_to_end([(spec, range(cut, length), length - cut), (spec, range(cut), cut)], index)
+        for index, (steps, length) in enumerate(zip(shifts, spec.shape, strict=True))
+        if length and (cut := -steps % length)
+    ]
 
 
 @implements(np.pad)
 def pad(
     array: DistTensor, pad_width: Any, mode: Any = "constant", *, constant_values: Any = None
 ) -> DistTensor:
-    if mode not in ("constant", "edge", "wrap", "reflect", "symmetric") or isinstance(pad_width, dict):
+    if mode not in ("constant", "edge", "wrap", "reflect", "symmetric") or type(pad_width) is dict:
         return NotImplemented
+    steps = _pad_steps(array._spec, pad_width, mode, constant_values)
+    for attrs, fills in steps:
+        sources = [array] * len(attrs["pieces"])
+        if fills:
+            sources[0], sources[2] = (replicated(fill, array.mesh, array.device, False) for fill in fills)
+        array = bind(assemble, (None, *sources), attrs)
+    return array if steps else array.copy()
+
+
+PadStep = tuple[dict[str, Any], list[np.ndarray]]
+"""The options of `assemble`, and for a constant that is not 0 what stands before and after the tensor."""
+
+
+@memoized
+def _pad_steps(spec: TensorSpec, pad_width: Any, mode: str, constant_values: Any) -> list[PadStep]:
     if constant_values is not None and mode != "constant":
         raise ArgumentError(f"pad: constant_values has no meaning in mode {mode!r}")
-    widths = _pairs(pad_width, array.ndim, "pad_width")
+    widths = _pairs(pad_width, spec.ndim, "pad_width")
     if widths.dtype.kind not in "iu":
         raise DTypeError(f"pad_width must be integers, not {pad_width!r}")
     if (widths < 0).any():
         raise ArgumentError(f"pad_width cannot be negative: {pad_width!r}")
-    values = _pairs(0 if constant_values is None else constant_values, array.ndim, "constant_values")
+    values = _pairs(0 if constant_values is None else constant_values, spec.ndim, "constant_values")
     if mode == "constant" and not values.any():
-        shape = tuple((array.shape + widths.sum(axis=1)).tolist())
-        to = tuple(span(range(int(w), int(w) + n)) for (w, _), n in zip(widths, array.shape, strict=True))
-        return assemble(None, array, shape=shape, pieces=(Piece(whole(array.shape), to),))
+        shape = tuple((spec.shape + widths.sum(axis=1)).tolist())
+        to = tuple(span(range(int(w), int(w) + n)) for (w, _), n in zip(widths, spec.shape, strict=True))
+        return [({"shape": shape, "pieces": (Piece(whole(spec.shape), to),)}, [])]
+    steps, dtype = [], spec.dtype
     for axis, (before, after) in enumerate(widths.tolist()):
         if before or after:
-            array = _padded(array, axis, before, after, mode, values[axis])
-    return array.copy()
+            steps.append(_padded(spec, axis, before, after, mode, values[axis]))
+            spec = TensorSpec(steps[-1][0]["shape"], spec.attr)
+    return [(attrs, [fill.astype(dtype) for fill in fills]) for attrs, fills in steps]
 
 
 def _pairs(value: Any, ndim: int, name: str) -> np.ndarray:
@@ -234,22 +267,18 @@ def _pairs(value: Any, ndim: int, name: str) -> np.ndarray:
         ) from None
 
 
-def _padded(x: DistTensor, axis: int, before: int, after: int, mode: str, values: np.ndarray) -> DistTensor:
+def _padded(x: TensorSpec, axis: int, before: int, after: int, mode: str, values: np.ndarray) -> PadStep:
     length = x.shape[axis]
     if mode == "constant":
-        flat = resized(x.shape, axis, 1)
-        fills = [
-            replicated(np.broadcast_to(v.astype(x.dtype), flat), x.mesh, x.device, copy=False) for v in values
-        ]
-        return join(
-            [(fills[0], range(1), before), (x, range(length), length), (fills[1], range(1), after)], axis
-        )
+        flat = TensorSpec(resized(x.shape, axis, 1), x.attr)
+        sources = [(flat, range(1), before), (x, range(length), length), (flat, range(1), after)]
+        return _end_to_end(sources, axis), [np.broadcast_to(value, flat.shape) for value in values]
     if not length:
         raise ShapeError(f"pad cannot extend the empty axis {axis} in mode {mode!r}")
     # NumPy pads the indices; each evenly spaced run of them is one piece.
     indices = np.pad(np.arange(length), (before, after), mode).tolist()  # type: ignore[call-overload]
     sides = [_runs(indices[:before]), [(range(length), length)], _runs(indices[before + length :])]
-    return join([(x, take, count) for side in sides for take, count in side], axis)
+    return _end_to_end([(x, take, count) for side in sides for take, count in side], axis), []
 
 
 def _runs(indices: list[int]) -> list[tuple[range, int]]:

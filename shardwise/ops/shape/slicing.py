@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +18,9 @@ from shardwise.ops.shape.axes import moving, reshape
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.cost import STRIDED_VIEW
-from shardwise.runtime.dispatch import define_op, replicated
+from shardwise.runtime.dispatch import declare
 from shardwise.runtime.op import like_first
+from shardwise.runtime.operands import replicated
 from shardwise.runtime.tape import Accumulable
 from shardwise.runtime.tensor import DistTensor
 
@@ -90,7 +91,7 @@ def _slice_gradient(g: DistTensor, _: Any, x: TensorSpec, index: Index) -> tuple
     return (_placed(reshape(g, box_shape(box)), box, x),)
 
 
-@define_op(
+@declare(
     "slice",
     _slice_signature,
     exchange=_slice_exchange,
@@ -115,7 +116,7 @@ def _placed(g: DistTensor, box: Box, like: TensorSpec) -> Accumulable:
     def add_to(total: DistTensor) -> DistTensor | None:
         if total.dist_attr is not layout or total.dtype != g.dtype or total.shape != like.shape:
             return None
-        return assemble.consuming((0,), total, g, layout=layout, adds=True, **attrs)
+        return assemble(total, g, layout=layout, adds=True, donate=(0,), **attrs)
 
     return Accumulable(lambda: assemble(None, g, layout=layout, **attrs), add_to)
 
@@ -171,7 +172,7 @@ def _assemble_gradient(
     ]
 
 
-@define_op(
+@declare(
     "assemble", _assemble_signature, exchange=_assemble_exchange, gradient=_assemble_gradient, overwrites=(0,)
 )
 def assemble(
@@ -183,23 +184,25 @@ def assemble(
     site: Site,
 ) -> Array:
     """`base`, or else zeros, with a piece of each source written in. Pieces do not overlap."""
+    new_block, places = site.once(_places, shape, pieces)
     if base is None:
-        base = buffers.empty(site.shape, site.outputs[0].dtype, site.outputs[0].device)
-        if not _covers(pieces, shape):
-            base.fill(0)
-    for source, piece in zip(sources, pieces, strict=True):
-        place = base[(*_place(site.box, piece.to), ...)]
+        base = new_block()
+    for index, place in enumerate(places):
         if adds:
-            place += source
+            base[place] += sources[index]
         else:
-            place[...] = source
+            base[place] = sources[index]
     return base
 
 
-@lru_cache(maxsize=1024)
-def _place(box: Box, to: Box) -> tuple[slice, ...]:
-    return shared_regions(box, to)[0]
+def _places(site: Site, shape: Shape, pieces: tuple[Piece, ...]) -> tuple[Callable[[], Array], list[Any]]:
+    result = site.outputs[0]
+    new_block = buffers.allocator(site.shape, result.dtype, result.device)
 
+    def zeros() -> Array:
+        block = new_block()
+        block.fill(0)
+        return block
 
-def _covers(pieces: tuple[Piece, ...], shape: Shape) -> bool:
-    return sum(math.prod(box_shape(piece.to)) for piece in pieces) == math.prod(shape)
+    is_covered = sum(math.prod(box_shape(piece.to)) for piece in pieces) == math.prod(shape)
+    return new_block if is_covered else zeros, [shared_regions(site.box, p.to)[0] or ... for p in pieces]

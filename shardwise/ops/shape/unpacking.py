@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,12 @@ from shardwise.ops.shape.axes import moving
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.cost import STRIDED_VIEW
-from shardwise.runtime.dispatch import define_op
+from shardwise.runtime.dispatch import declare
 from shardwise.runtime.op import like_first
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
+
+_FEW_ROWS = 8
 
 
 def _with_whole_axis(ndim: int, axis: int) -> tuple[int | None, ...]:
@@ -34,7 +37,7 @@ def _unstack_gradient(g: Any, outs: Any, _: Any, axis: int) -> tuple[DistTensor]
     return (_stack(*filled, axis=axis),)
 
 
-@define_op(
+@declare(
     "unstack", _unstack_signature, dtype=like_first, gradient=_unstack_gradient, saves=(), cost=STRIDED_VIEW
 )
 def _unstack(x: Array, *, axis: int) -> list[Array]:
@@ -48,7 +51,7 @@ def _stack_signature(*shapes: Shape, axis: int) -> Signature:
     return moving([tuple(range(len(rest)))] * len(shapes), [_with_whole_axis(len(rest), axis)], [shape])
 
 
-@define_op("stack", _stack_signature)
+@declare("stack", _stack_signature)
 def _stack(*blocks: Array, axis: int, site: Site) -> Array:
     result, before = buffers.empty_like(blocks[0], site.shape, site.outputs[0].dtype), (slice(None),) * axis
     for index, block in enumerate(blocks):
@@ -65,3 +68,12 @@ def unstack(x: DistTensor, *, axis: int = 0) -> tuple[DistTensor, ...]:
     for result in results:
         result._is_selection = True
     return results
+
+
+def rows(x: DistTensor) -> Iterator[DistTensor]:
+    """A few rows of a whole axis, as in `q, k, v = qkv`, are taken apart by one op."""
+    count = len(x)
+    parts = unstack(x) if count <= _FEW_ROWS and not x.dist_attr.dims_mapping[0] else ()
+    storage = x._block if parts else None
+    # The loop may write to x.
+    return (parts[row] if parts and x._block is storage else x[row] for row in range(count))

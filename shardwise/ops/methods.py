@@ -1,0 +1,114 @@
+"""DistTensor's operators and methods, attached in one place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from shardwise.ops import backward, protocols
+from shardwise.ops.elementwise.in_place import update
+from shardwise.ops.elementwise.ufuncs import ufunc_op
+from shardwise.ops.indexing import keys
+from shardwise.ops.linalg.matmul import matmul
+from shardwise.ops.shape import axes, unpacking
+from shardwise.runtime import moves
+from shardwise.runtime.dispatch import bind
+from shardwise.runtime.registry import HANDLERS
+from shardwise.runtime.tensor import DistTensor
+
+_ARITHMETIC = {
+    "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide, "floordiv": np.floor_divide,
+    "mod": np.remainder, "pow": np.power, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
+    "lshift": np.left_shift, "rshift": np.right_shift, "divmod": np.divmod,
+}  # fmt: skip
+_ORDER = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
+_UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
+_LIKE_FUNCTIONS = (
+    "all any argmax argmin argsort astype clip cumprod cumsum diagonal dot max mean min nonzero prod ravel "
+    "repeat round squeeze std sum swapaxes take trace var"
+)
+
+
+def _operators(ufunc: np.ufunc) -> tuple[Callable[[Any, Any], Any], ...]:
+    op = ufunc_op(ufunc)
+    return (
+        lambda self, other: bind(op, (self, other)),
+        lambda self, other: bind(op, (other, self)),
+        lambda self, other: update(ufunc, (self, other), self),
+    )
+
+
+def _comparison(ufunc: np.ufunc) -> Callable[[Any, Any], Any]:
+    op = ufunc_op(ufunc)
+    return lambda self, other: NotImplemented if isinstance(other, str | None) else bind(op, (self, other))
+
+
+def _unary(ufunc: np.ufunc) -> Callable[[Any], Any]:
+    op = ufunc_op(ufunc)
+    return lambda self: bind(op, (self,))
+
+
+def _like(function: Any) -> Callable[..., Any]:
+    return lambda self, *args, **options: protocols.call_function(self, function, (), (self, *args), options)
+
+
+def _reshape(self: DistTensor, *shape: Any, **options: Any) -> Any:
+    return np.reshape(self, shape[0] if len(shape) == 1 else shape, **options)
+
+
+def _transpose(self: DistTensor, *order: Any) -> DistTensor:
+    return axes.transpose(self, order[0] if len(order) == 1 else order or None)
+
+
+def _sort(self: DistTensor, axis: int = -1, **options: Any) -> None:
+    self[...] = np.sort(self, axis, **options)
+
+
+def _conjugate(self: DistTensor) -> Any:
+    return np.conjugate(self) if self.dtype.kind == "c" else self.copy()
+
+
+_METHODS: dict[str, Any] = {
+    **{name: _like(getattr(np, name)) for name in _LIKE_FUNCTIONS.split()},
+    **{f"__{name}__": _operators(ufunc)[0] for name, ufunc in _ORDER.items()},
+    **{f"__{name}__": _unary(ufunc) for name, ufunc in _UNARY.items()},
+    **{
+        f"__{prefix}{name}__": method
+        for name, ufunc in _ARITHMETIC.items()
+        for prefix, method in zip(("", "r", "i"), _operators(ufunc), strict=True)
+        if (prefix, name) != ("i", "divmod")
+    },
+    "__pow__": HANDLERS[np.power],
+    "__matmul__": matmul,
+    "__rmatmul__": lambda self, other: matmul(other, self),
+    "__imatmul__": lambda self, other: np.matmul(self, other, out=self),
+    "__eq__": _comparison(np.equal),
+    "__ne__": _comparison(np.not_equal),
+    "__getitem__": keys.getitem,
+    "__setitem__": keys.setitem,
+    "__iter__": unpacking.rows,
+    "__array_ufunc__": protocols.call_ufunc,
+    "__array_function__": protocols.call_function,
+    "T": property(axes.transpose),
+    "mT": property(axes.matrix_transpose),
+    "real": property(_like(np.real)),
+    "imag": property(_like(np.imag)),
+    "flatten": _like(np.ravel),
+    "reshape": _reshape,
+    "transpose": _transpose,
+    "sort": _sort,
+    "fill": lambda self, value: keys.setitem(self, ..., value),
+    "conj": _conjugate,
+    "conjugate": _conjugate,
+    "reshard": moves.reshard,
+    "to": moves.to,
+    "numpy": moves.whole_value,
+    "item": moves.item,
+    "backward": backward.backward,
+    "grad": property(backward.gradient_of, backward.set_gradient),
+}
+
+for _name, _method in _METHODS.items():
+    setattr(DistTensor, _name, _method)
