@@ -22,7 +22,7 @@ from typing import Any, NamedTuple, TextIO
 
 from shardwise.comm.attempts import Attempts, Notice, Origin
 from shardwise.comm.diagnosis import Status, all_ended, report
-from shardwise.comm.environment import JOB_VARIABLE
+from shardwise.comm.environment import JOB_VARIABLE, cancel_slurm_step
 from shardwise.comm.log import user_source
 from shardwise.comm.turns import Turns
 
@@ -284,6 +284,7 @@ def abort(code: int) -> None:
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized():
         mpi.COMM_WORLD.Abort(code)
+    cancel_slurm_step()
 
 
 def flush_output() -> None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import os
 import re
+import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from shardwise.comm import faults
 from shardwise.comm.environment import THREAD_VARIABLES, launched_as, usable_cores
 from shardwise.comm.settings import read_environment, settings
 from shardwise.comm.watch import Watch
+from shardwise.comm.watchdog import watched
 from shardwise.comm.workers import AbsentMpi, Parent, spawning_rank, tell_workers
 from shardwise.errors import ArgumentError, CommError, LayoutError, UsageError
 from shardwise.layout import ProcessMesh
@@ -51,10 +53,22 @@ devices.local_rank = lambda: world().local_rank
 
 def load_mpi() -> Any:
     try:
-        from mpi4py import MPI
+        with _timeout_of_start():
+            from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise CommError(f"no MPI library was found. {NO_MPI_ADVICE}") from error
     return MPI
+
+
+def _timeout_of_start() -> AbstractContextManager[None]:
+    """Importing mpi4py starts MPI, which waits for every rank."""
+    rank, size = launched_as()
+    if size == 1 or "mpi4py.MPI" in sys.modules:
+        return nullcontext()
+    read_environment()
+    return watched(
+        rank, "the other ranks to start MPI", "see whether one has ended, or its host has no network"
+    )
 
 
 def init(comm: Any = None, *, abort_on_error: bool = True) -> None:
