@@ -124,6 +124,20 @@ def test_layer_norm_is_stable_with_a_large_mean():
     assert_same(sw.layer_norm(x), normalized(array.astype(float)).astype(np.float32), 2e-3)
 
 
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("norm", [sw.layer_norm, sw.rms_norm])
+@pytest.mark.parametrize(("size", "eps"), [(1e19, 1e-5), (3e38, 1e-5), (1e-25, 0)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_norms_of_rows_whose_squares_do_not_fit_float32(mesh, norm, size, eps, axis):
+    array, g = (np.tanh(sample((2, 19)) + 1) * size).astype(np.float32), sample((2, 19), np.float32, seed=1)
+    x, wide = (sw.shard_tensor(array.astype(kind), mesh, [Shard(axis)], requires_grad=True) for kind in "fd")
+    out = norm(x, eps=eps)
+    assert_same(out, normalized(array.astype(float), centered=norm is sw.layer_norm, eps=eps).astype("f"))
+    out.backward(g)
+    norm(wide, eps=eps).backward(g.astype(float))
+    assert_same(x.grad.astype(float) * size, wide.grad.numpy() * size, 2e-5)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -1,7 +1,4 @@
-"""Layer norm and RMS norm over the axes from `axis` on. RMS norm is layer norm with no mean taken off.
-
-They work in float64, where no square of a float32 overflows or vanishes.
-"""
+"""Layer norm and RMS norm over the axes from `axis` on. RMS norm is layer norm with no mean taken off."""
 
 from __future__ import annotations
 
@@ -14,10 +11,6 @@ from shardwise.backend.dtypes import working_dtype
 from shardwise.kernels.registry import accelerated_in_float32
 
 
-def wide_dtype(working: np.dtype) -> np.dtype:
-    return np.promote_types(working, np.float64)
-
-
 def _matrix(x: Array, axis: int, dtype: np.dtype) -> Array:
     """With one row for each set of elements that is normalized together."""
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])).astype(dtype, copy=False)
@@ -25,6 +18,14 @@ def _matrix(x: Array, axis: int, dtype: np.dtype) -> Array:
 
 def _row_means(matrix: Array) -> Array:
     return matrix.sum(axis=1, keepdims=True) / max(matrix.shape[1], 1)
+
+
+def _half_centered(rows: Array, mean: Array) -> Array:
+    """(rows - mean) / 2, which cannot overflow."""
+    halves = rows * 0.5
+    if mean is not None:
+        halves -= mean * 0.5
+    return halves
 
 
 @accelerated_in_float32
@@ -35,21 +36,28 @@ def normalize(
     working, width = working_dtype(dtype), math.prod(x.shape[axis:])
     count = max(width, 1)
     # A single row stays 1-D: its statistics are then scalars, which cost a tenth as much as tiny arrays.
-    rows = x.reshape(width if x.size == count else (math.prod(x.shape[:axis]), width))
-    rows = rows.astype(wide_dtype(working), copy=False)
+    rows = x.reshape(width if x.size == count else (math.prod(x.shape[:axis]), width)).astype(
+        working, copy=False
+    )
     per_row, is_matrix, mean = x.shape[:axis], rows.ndim == 2, None
+    # In float64, no sum or square of float32 numbers overflows or vanishes.
+    wide = np.promote_types(working, np.float64)
     if centered:
-        mean = rows.sum(-1, keepdims=is_matrix) / count
-        rows = rows - mean
-    rstd = 1 / np.sqrt((rows * rows).sum(-1, keepdims=is_matrix) / count + eps)
-    rows = rows * rstd
+        mean = (rows.sum(-1, wide, keepdims=is_matrix) / count).astype(working)
+    rows = _half_centered(rows, mean)
+    # einsum widens a piece at a time, but never warns.
+    squares = (
+        (rows * rows).sum(-1) if wide == working else np.einsum("...i,...i->...", rows, rows, dtype=wide)
+    )
+    rstd = 1 / np.sqrt(squares * (4 / count) + eps)
+    rows *= 2 * (rstd[:, None] if is_matrix else rstd)
     if weight is not None:
         rows *= weight.ravel()
     if bias is not None:
         rows += bias.ravel()
     return (
         rows.reshape(x.shape).astype(dtype, copy=False),
-        None if mean is None else mean.astype(working).reshape(per_row),
+        None if mean is None else mean.reshape(per_row),
         rstd.astype(working).reshape(per_row),
     )
 
@@ -59,14 +67,13 @@ def normalize_gradient(
     x: Array, g: Array, weight: Array, mean: Array, rstd: Array, *, axis: int
 ) -> tuple[Array, Array, Array]:
     """Of x in its dtype; of the weight and the bias, flat and in the dtype of `rstd`."""
-    wide = wide_dtype(rstd.dtype)
-    rows, g = _matrix(x, axis, wide), _matrix(g, axis, wide)
+    rows, g = _matrix(x, axis, rstd.dtype), _matrix(g, axis, rstd.dtype)
     rstd = rstd.reshape(-1, 1)
-    normal = (rows if mean is None else rows - mean.reshape(-1, 1)) * rstd
-    scaled = g if weight is None else g * _matrix(weight, 0, wide)
+    normal = _half_centered(rows, None if mean is None else mean.reshape(-1, 1))
+    normal *= 2 * rstd
+    scaled = g if weight is None else g * _matrix(weight, 0, rstd.dtype)
     dx = scaled - normal * _row_means(scaled * normal)
     if mean is not None:
         dx -= _row_means(scaled)
     dx *= rstd
-    dweight, dbias = (terms.sum(axis=0).astype(rstd.dtype, copy=False) for terms in (g * normal, g))
-    return dx.reshape(x.shape).astype(x.dtype, copy=False), dweight, dbias
+    return dx.reshape(x.shape).astype(x.dtype, copy=False), (g * normal).sum(axis=0), g.sum(axis=0)

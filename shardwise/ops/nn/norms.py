@@ -142,9 +142,11 @@ def _across_ranks(name: str, x: DistTensor, parameters: list[Any], eps: float, a
     dtype = promoted(x.dtype, *(parameter.dtype for parameter in parameters if parameter is not None))
     axes, shape = tuple(range(axis, x.ndim)), x.shape[axis:]
     y = reduced(astype(x, working_dtype(dtype)), name)
+    # In float64, no sum or square of float32 numbers overflows or vanishes.
+    y = astype(y, np.promote_types(y.dtype, np.float64))
     if name == "layer_norm":
         y = y - reduced(y.mean(axes, keepdims=True), name)
-    y = y / np.sqrt(reduced((y * y).mean(axes, keepdims=True), name) + eps)
+    y = astype(y / np.sqrt(reduced((y * y).mean(axes, keepdims=True), name) + eps), working_dtype(dtype))
     for combine, parameter in zip((np.multiply, np.add), parameters, strict=False):
         if parameter is not None:
             y = combine(y, parameter if parameter.shape == shape else parameter.reshape(shape))
