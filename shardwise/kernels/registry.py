@@ -9,23 +9,17 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 import numpy as np
 
-from shardwise.backend.devices import Array, device_of
+from shardwise.backend.devices import device_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # On the CPU, smaller blocks gain nothing that would repay loading a compiler.
 ACCELERATED_FROM_ELEMENTS = 2**15
-# Once it is loaded, blocks gain that are so many times smaller.
-_SMALLER_ONCE_LOADED = 8
-# A second pass over this many elements takes about as long as loading it.
-_REPAID_AFTER_ELEMENTS = 2**29
-_elements_so_far = 0
 
 
 @overload
@@ -36,7 +30,7 @@ def accelerated(plain: Any = None, /, *, work: Callable[..., int] | None = None)
     """The plain kernel stays reachable as `__wrapped__`.
 
     `work` counts the elements of a call from its positional arguments; by default, those of the first.
-    Unless both give the same bits, it must follow from shapes and dtypes alone, so that replicas agree.
+    It must follow from shapes and dtypes alone, so that replicas agree.
     """
     if plain is None:
         return functools.partial(accelerated, work=work)
@@ -54,37 +48,7 @@ def accelerated(plain: Any = None, /, *, work: Callable[..., int] | None = None)
                 return result
         return plain(*blocks, **attrs)
 
-    kernel.work = work or np.size  # type: ignore[attr-defined]
     return kernel
-
-
-def once_repaid(block: Array, *_: Any) -> int:
-    """`work` that waits until the compiler is loaded, or plain kernels have lost the time that loading takes.
-
-    Each rank chooses by itself, so the twin must give the plain kernel's very bits.
-    """
-    global _elements_so_far
-    _elements_so_far += block.size
-    is_repaid = "numba" in sys.modules or _elements_so_far > _REPAID_AFTER_ELEMENTS
-    return block.size * _SMALLER_ONCE_LOADED if is_repaid else 0
-
-
-def accumulating(kernel: Any, **attrs: Any) -> Callable[[Array, Array, float], None]:
-    """`kernel(y, x, factor, out=y)`, for host blocks of one shape. Once chosen, a twin stays."""
-    plain, twin = _bound(kernel.__wrapped__, attrs), None
-
-    def accumulate(y: Array, x: Array, factor: float) -> None:
-        nonlocal twin
-        if twin is None and kernel.work(y) >= ACCELERATED_FROM_ELEMENTS:
-            twin = _bound(_twin(kernel.__wrapped__, "cpu"), attrs)
-        if twin is None or twin(y, x, factor, out=y) is NotImplemented:
-            plain(y, x, factor, out=y)
-
-    return accumulate
-
-
-def _bound(kernel: Any, attrs: dict[str, Any]) -> Callable[..., Any]:
-    return functools.partial(kernel, **attrs) if attrs else kernel
 
 
 def accelerated_in_float32(plain: F) -> F:

@@ -82,7 +82,7 @@ def test_a_damaged_cache_file_is_compiled_again_and_replaced(files, damage, tmp_
 
     def loads_from_disk():
         x = np.zeros(1)
-        dispatcher = jit._compile.__wrapped__(increment, (numba.typeof(x),), True)
+        dispatcher = jit._compile.__wrapped__(increment, (numba.typeof(x),))
         dispatcher(x)
         assert x[0] == 1
         return bool(dispatcher.stats.cache_hits)

@@ -93,5 +93,5 @@ def test_the_plain_kernel_handles_every_kind_of_edge(monkeypatch, dtype, copied_
         if (expected := np.diff(whole, n, 1)).size:
             stencil = Stencil(n, 1, (around[0], around[3]), *around[1:3])
             halo = np.concatenate([before, after], 1)
-            found = plain.difference.__wrapped__(own, halo, np.ones_like(expected), stencil)
+            found = plain.difference(own, halo, np.ones_like(expected), stencil)
             np.testing.assert_array_equal(found, expected)

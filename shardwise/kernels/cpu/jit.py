@@ -39,9 +39,9 @@ _SHARED_FILES = "jit.py", "simd.py", "special.py", "tiles.py"
 class _Loop(CPUDispatcher):
     """Numba picks the version for a call, in C. This only says where a new one comes from."""
 
-    def __init__(self, loop: FunctionType, strided: int, fuses: bool) -> None:
+    def __init__(self, loop: FunctionType, strided: int) -> None:
         super().__init__(loop, targetoptions={"nopython": True})
-        self.strided, self.fuses = strided, fuses
+        self.strided = strided
 
     def typeof_pyval(self, value: Any) -> Any:
         """Numba asks once for each kind of argument that it knows, and on every call for bfloat16."""
@@ -54,18 +54,17 @@ class _Loop(CPUDispatcher):
 
     def compile(self, given: Any) -> Any:
         types = (*(kind.copy(layout="A") for kind in given[: self.strided]), *given[self.strided :])
-        version = _compile(self.py_func, types, self.fuses).overloads[types]
+        version = _compile(self.py_func, types).overloads[types]
         self.add_overload(version._replace(signature=version.signature.replace(args=given)))
         return version.entry_point
 
 
-def compiled(loop: Any, *, strided: int = 0, fuses: bool = True) -> Callable[..., Any]:
+def compiled(loop: Any, *, strided: int = 0) -> Callable[..., Any]:
     """Compile `loop` for each kind of arguments that it meets. A bfloat16 array reaches it as uint16.
 
-    The first `strided` arguments are arrays for which one version serves all strides. Unless it `fuses`,
-    a product is rounded before it is added.
+    The first `strided` arguments are arrays for which one version serves all strides.
     """
-    return _Loop(loop, strided, fuses)
+    return _Loop(loop, strided)
 
 
 @functools.cache
@@ -75,14 +74,13 @@ def _bits_type(ndim: int, is_c: bool, is_fortran: bool, is_writeable: bool) -> A
 
 
 @functools.cache
-def _compile(loop: FunctionType, signature: tuple[Any, ...], fuses: bool) -> Any:
+def _compile(loop: FunctionType, signature: tuple[Any, ...]) -> Any:
     # Numba numbers the versions of a function in one index file, so two processes that add different ones
     # can mix them up. Under a name of its own, a version's files only ever get one content, atomically.
     version = FunctionType(loop.__code__, loop.__globals__, loop.__name__, None, loop.__closure__)
     digest = hashlib.blake2b(f"{signature} {_environment()}".encode(), digest_size=8).hexdigest()
     version.__qualname__ = f"{loop.__qualname__}_{digest}"
-    options = _OPTIONS if fuses else {**_OPTIONS, "fastmath": False}
-    dispatcher: Any = numba.njit(nogil=True, **options)(version)
+    dispatcher: Any = numba.njit(nogil=True, **_OPTIONS)(version)
     # Either is raised if no cache folder can be written to.
     with suppress(RuntimeError, OSError):
         dispatcher._cache = _Cache(version)

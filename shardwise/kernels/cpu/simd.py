@@ -158,22 +158,6 @@ def where(_: Any, flags: Any, a: Any, b: Any) -> Any:
     return _widest(a, b)(flags, a, b), lower
 
 
-def _shifter(count: int) -> Any:
-    @intrinsic
-    def shifted(_: Any, a: Any, b: Any) -> Any:
-        picks = _WORDS(list(range(count, count + WIDTH)))
-        return _elementwise(lambda builder, first, second: builder.shuffle_vector(first, second, picks), a, b)
-
-    return shifted
-
-
-successors = _shifter(1)
-"""Of a's elements, with a and b end to end."""
-
-predecessors = _shifter(WIDTH - 1)
-"""Of b's elements, likewise."""
-
-
 def _folded(combine: Callable[..., Any], x: Vector) -> Any:
     def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
         (value,) = values
@@ -233,12 +217,6 @@ def _is_dense_row(array: Any) -> bool:
 
 def _vector_of(array: Any) -> Vector:
     return _DOUBLES if array.dtype == types.float64 else _SINGLES
-
-
-@intrinsic
-def zeros_like(_: Any, array: Any) -> Any:
-    """In the precision that `array` loads as."""
-    return _vector_of(array)(array), lambda context, *_: context.get_value_type(_vector_of(array))(None)
 
 
 @intrinsic
@@ -340,20 +318,10 @@ prefetch = _prefetcher(0)
 """Start bringing the WIDTH elements from `at` on into the cache. Past the array's end, that is harmless."""
 
 
-@intrinsic
-def _no_prefetch(_: Any, array: Any, at: Any) -> Any:
-    return types.none(array, at), lambda context, *_: context.get_dummy_value()
+read_ahead_once = (
+    _prefetcher(512, locality=0) if get_host_cpu_name().startswith("znver") else _prefetcher(1024)
+)
+"""Ask for what a loop at `at` will soon load, and only once. The hardware's own guess stops at a page's end.
 
-
-_PROCESSOR = get_host_cpu_name()
-
-read_ahead = _no_prefetch if _PROCESSOR == "znver4" else _prefetcher(1024)
-"""Ask for what a loop at `at` will soon load. The hardware's own guess stops at each page's end.
-
-Zen 4 guesses better than that, and asking slows its loops by a fifth.
-"""
-
-read_ahead_once = _prefetcher(512, locality=0) if _PROCESSOR.startswith("znver") else read_ahead
-"""The same for data that passes once. AMD's Zen can keep that from pushing all else out of the caches;
-on an Intel Xeon, asking for it halves the bandwidth.
+AMD's Zen can keep such data from pushing all else out of the caches; on a Xeon, that halves the bandwidth.
 """

@@ -1,12 +1,11 @@
 """Differences along an axis."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from shardwise.backend import buffers
 from shardwise.backend.devices import Array
-from shardwise.kernels.registry import ACCELERATED_FROM_ELEMENTS, accelerated, once_repaid
 from shardwise.layout import resized
 
 # A smaller block is copied whole sooner than its edges are handled apart.
@@ -24,11 +23,6 @@ class Stencil(NamedTuple):
     """How long the two pieces are. They lie end to end in the halo."""
 
 
-def _work(block: Array, *_: Any) -> int:
-    return block.size if block.size >= ACCELERATED_FROM_ELEMENTS else once_repaid(block)
-
-
-@accelerated(work=_work)
 def difference(own: Array, halo: Array, out: Array, stencil: Stencil) -> Array:
     """Of a large block, only the edges are copied."""
     n, axis, (leading, trailing), before, after = stencil
@@ -71,14 +65,3 @@ def _subtract(x: Array, out: Array, n: int, axis: int) -> Array:
 
 def _cut(block: Array, axis: int, start: int | None, stop: int | None) -> Array:
     return block[(slice(None),) * axis + (slice(start, stop),)]
-
-
-@accelerated(work=_work)
-def add_difference(
-    y: Array, x: Array, sign: float, *, axis: int, zeros: tuple[int, int], out: Array = None
-) -> Array:
-    """y plus or minus the differences of x whose order is the count of `zeros`, so that the shape stays."""
-    term = buffers.empty_like(x)
-    if x.size:
-        difference(x, x, term, Stencil(sum(zeros), axis, zeros))
-    return (np.add if sign > 0 else np.subtract)(y, term, out=term if out is None else out)
