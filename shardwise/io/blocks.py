@@ -13,7 +13,7 @@ from shardwise.errors import ArgumentError
 from shardwise.io.agreement import Job, first_said, gathered
 from shardwise.io.stored import host_bytes
 from shardwise.layout import ProcessMesh, TensorSpec, parts
-from shardwise.runtime.access import spec_of
+from shardwise.runtime.access import block_of, spec_of
 from shardwise.runtime.tensor import DistTensor
 
 
@@ -44,7 +44,7 @@ def require_agreement(job: Job, tensors: Mapping[str, DistTensor], target: str =
     }
     replicas = {name: ranks for name, ranks in replicas.items() if len(ranks) > 1}
     if replicas:
-        sums = [job.attempt(_checksum, tensors[name]._block) or 0 for name in replicas]
+        sums = [job.attempt(_checksum, block_of(tensors[name])) or 0 for name in replicas]
         table = gathered(np.array(sums, np.uint32))
         job.agree()
         job.on_all(_compare_replicas, replicas, table)

@@ -7,6 +7,7 @@ import fcntl
 import os
 import re
 import secrets
+import shutil
 import time
 import warnings
 from contextlib import suppress
@@ -147,7 +148,7 @@ class Staging:
         current = set(read_index(folder).get("files", ())) if (folder / INDEX).exists() else set()
         for file in list(folder.iterdir()):
             if _is_ours(file) and file.name not in current:
-                file.unlink()
+                (shutil.rmtree if file.is_dir() else os.unlink)(file)
 
 
 def _flock(descriptor: int, path: Path) -> None:

@@ -19,6 +19,7 @@ from shardwise.runtime.interpreter import EAGER
 from shardwise.runtime.mode import mode, require_values, switched
 from shardwise.runtime.moves import moved
 from shardwise.runtime.operands import check_declared_replicas
+from shardwise.runtime.stored_arrays import stored_variable
 from shardwise.runtime.tensor import DistTensor
 
 _DESCRIPTION_BYTES = 256
@@ -36,20 +37,23 @@ def shard_tensor(
     """Spread a whole array over a mesh.
 
     With `src=None` every rank passes the same array and nothing is sent. With `src=r` only rank r has it,
-    and every rank of the world makes the call.
+    and every rank of the world makes the call. Of an h5py, Zarr or netCDF variable or a memmap, a rank
+    reads only its own part.
     """
     if isinstance(array, DistTensor):
         raise DTypeError("this is a DistTensor already; change its layout with x.reshard(placements)")
     if src is not None:
         tensor = _from_one_rank(array, mesh, placements, src, device)
     else:
-        array = _as_array(array)
+        variable = stored_variable(array)
+        array = variable or _as_array(array)
         layout, device = as_attr(placements, mesh, array.ndim), device or device_of(array)
         module_for(device)
         spec = TensorSpec(array.shape, layout.reduced(), as_dtype(array.dtype), device)
         if mode.interpreter.has_values:
             require_in_world(mesh)
-        check_declared_replicas(array, DistAttr.replicated(mesh, 0), "the array passed to shard_tensor")
+        if variable is None:
+            check_declared_replicas(array, DistAttr.replicated(mesh, 0), "the array passed to shard_tensor")
 
         def own_part(_: bool) -> Array:
             return to_device(
@@ -57,6 +61,8 @@ def shard_tensor(
             )
 
         tensor = DistTensor(mode.interpreter.constant(spec, own_part), spec)
+        if variable is not None and mode.interpreter.has_values:
+            variable.require_no_gaps(mesh)
         tensor = moved(tensor, layout, "shard_tensor")
     tensor.requires_grad = requires_grad
     return tensor
@@ -176,6 +182,13 @@ def _descriptions(block: Array | None, mesh: ProcessMesh) -> list[Any]:
 def _as_array(value: Any) -> Array:
     if device_of(value) != "cpu":
         return value
+    if variable := stored_variable(value):
+        return variable.whole()
     if isinstance(value, np.ma.MaskedArray):
         raise DTypeError("a DistTensor has no mask; pass array.filled(value)")
-    return np.asarray(value)
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ShapeError(
+            f"cannot make one array of this; pad rows of varying length first ({error})"
+        ) from None

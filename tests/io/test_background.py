@@ -110,3 +110,23 @@ def test_a_program_that_never_waits(tmp_path, name, fate, step):
     assert saved_step(tmp_path / name, sw.init_mesh()) == step
     assert ("rank 1 cannot save" in job.stderr) == (fate == "failing")
     assert (job.returncode == 0) == (fate == "well")
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("background", [False, True])
+def test_saving_in_a_compiled_function(tmp_path, mesh, name, background):
+    @sw.compile
+    def step(w, count):
+        w += 1
+        sw.save(
+            tmp_path / name,
+            {"w": 2 * w, "whole": w.reshard(None) + 1, "step": 2 * count},
+            background=background,
+        )
+        w *= 1
+
+    w = state(0, mesh, 9)["w"]
+    for count in (1, 2):
+        step(w, count)
+        assert saved_step(tmp_path / name, mesh) == 2 * count
