@@ -225,6 +225,7 @@ def assert_one_writer_a_page(pages, path):
     pages.clear()
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("shape", [(7,), (40_001,), (5, 35_003), (3, 3, 3, 2_001)])
 def test_no_two_ranks_write_one_page_of_a_npy_file(tmp_path, monkeypatch, shape):
