@@ -91,26 +91,46 @@ def allow_gather(name: str, nbytes: int) -> None:
             f"{news}, over the limit of {_limit:,.0f}; write it with supported functions, add an op with "
             "sw.define_op, or raise the limit with sw.set_fallback_limit"
         )
+    warn_once(name, news)
+
+
+def warn_once(name: str, news: str) -> None:
     if name not in _warned:
         frame = user_frame()
         warnings.warn_explicit(news, FallbackWarning, frame.f_code.co_filename, frame.f_lineno)
         _warned.add(name)
 
 
+def _whole_layouts(tensors: Sequence[DistTensor], name: str) -> tuple[list[DistAttr], int | None]:
+    """Each tensor whole on every rank; and the bytes of those that grow by it, or None if none does."""
+    mesh = common_mesh(name, [tensor._spec for tensor in tensors])
+    everyone = mesh if mesh.size() == world_size() else init_mesh()
+    growing = [tensor.nbytes for tensor in tensors if tensor.dist_attr.sharded_dims or everyone is not mesh]
+    layouts = [DistAttr.replicated(everyone, tensor.ndim) for tensor in tensors]
+    return layouts, sum(growing) if growing else None
+
+
+def _is_forbidden(tensors: Sequence[DistTensor], layouts: Sequence[DistAttr]) -> bool:
+    return not mode.implicit_comm and any(map(reshard_cost, [tensor._spec for tensor in tensors], layouts))
+
+
+def can_fall_back(tensors: Sequence[DistTensor], name: str) -> bool:
+    """Whether the fallback would take these inputs, and not raise."""
+    layouts, nbytes = _whole_layouts(tensors, name)
+    return not _is_forbidden(tensors, layouts) and (nbytes or 0) <= _limit
+
+
 def gathered(tensors: Sequence[DistTensor], name: str) -> list[np.ndarray]:
     """The whole values, read-only. Ranks outside the mesh get them too, or they could not know the shapes."""
     require_values(f"{name}, which has no distributed rule,")
-    mesh = common_mesh(name, [tensor._spec for tensor in tensors])
-    everyone = mesh if mesh.size() == world_size() else init_mesh()
-    layouts = [DistAttr.replicated(everyone, tensor.ndim) for tensor in tensors]
-    if not mode.implicit_comm and any(map(reshard_cost, [tensor._spec for tensor in tensors], layouts)):
+    layouts, nbytes = _whole_layouts(tensors, name)
+    if _is_forbidden(tensors, layouts):
         raise UsageError(
             f"{name} has no distributed rule, so it would communicate under no_implicit_comm(); "
             "reshard its inputs to Replicate() first"
         )
-    growing = [tensor for tensor in tensors if tensor.dist_attr.sharded_dims or everyone is not mesh]
-    if growing:
-        allow_gather(name, sum(tensor.nbytes for tensor in growing))
+    if nbytes is not None:
+        allow_gather(name, nbytes)
     arrays = []
     for tensor, layout in zip(tensors, layouts, strict=True):
         arrays.append(to_device(block_of(moved(tensor.detach(), layout, name)), "cpu").view())

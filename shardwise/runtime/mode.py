@@ -16,6 +16,8 @@ class _Mode(threading.local):
     def __init__(self) -> None:
         self.records_grad = True
         self.implicit_comm = True
+        self.released_layouts = True
+        """Whether functions that once took the fallback still replicate their results: `ops/released.py`."""
         self.interpreter: Interpreter = EAGER
         self.draw_logs: list[tuple[list[Any], Iterator[Any]]] = []
         """One for each function under `recompute` that is running."""
