@@ -32,6 +32,7 @@ def test_the_compile_page(tmp_path, capsys):
     assert words(capsys.readouterr().out) == (words(shown) if sw.rank() == 0 else [])
 
 
+@pytest.mark.slow
 def test_the_planning_page(tmp_path, capsys):
     """Its 70B report is as shown, and its plan for distilgpt2 is no costlier than the hand-written one."""
     shown = run_page("planning.md", tmp_path)

@@ -107,6 +107,7 @@ def test_tensors_without_data_say_so():
         sw.explain(abs, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize(
     ("family", "options"),
