@@ -10,16 +10,20 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Collection, Iterable
+from contextvars import ContextVar
 from typing import NamedTuple
 
 # How far back the log and a tensor's origin reach.
-REMEMBERED = 4096
+REMEMBERED = 1024
 _ALL_BITS = (1 << REMEMBERED) - 1
 
 Origin = tuple[int, int]
 """A set of attempts: the newest one's serial number, and a mask whose bit i stands for that number less i."""
 
-Outcomes = dict[tuple[int, int], str]
+sending: ContextVar[Origin | None] = ContextVar("sending", default=None)
+"""Of the data that the present transfer moves."""
+
+Outcomes = dict[tuple[bytes, int], str]
 """By an attempt's digest and the count of earlier ones with that digest: its error, or an empty text."""
 
 
@@ -47,7 +51,7 @@ class Notice(NamedTuple):
 
 class _Attempt(NamedTuple):
     serial: int
-    digest: int
+    digest: bytes
     ranks: Collection[int]
     swaps: list[int]
     error: str
@@ -58,8 +62,6 @@ class Attempts:
         self.rank, self.swaps = rank, swaps
         self.untold: dict[int, str] = {}
         """For each peer that has yet to hear of a failure here, the latest error."""
-        self.sending: Origin | None = None
-        """Of the data that the present transfer moves."""
         self._log: deque[_Attempt] = deque(maxlen=REMEMBERED)
         self._count = 0
         self._forgotten = [-1] * len(swaps)
@@ -67,7 +69,7 @@ class Attempts:
         self._failed_elsewhere: Origin | None = None
         self._failures: dict[int, tuple[int, str]] = {}
 
-    def add(self, digest: int, ranks: Collection[int], error: str = "") -> Origin:
+    def add(self, digest: bytes, ranks: Collection[int], error: str = "") -> Origin:
         """Log a call that all of `ranks` make, once it has run here."""
         log = self._log
         self._count += 1
@@ -88,11 +90,11 @@ class Attempts:
             notices[peer] = Notice(self.swaps[peer], outcomes, self.untold.pop(peer))
         return notices
 
-    def hear(self, peer: int, notice: Notice) -> bool:
-        """Take in a notice, in the swap that it names. False if the attempts are too many to match."""
+    def hear(self, peer: int, notice: Notice) -> str | None:
+        """Take in a notice, in the swap that it names. Returns an error that fits no call in the log."""
         mine = self._since_last_swap(peer)
         if mine is None or notice.outcomes is None:
-            return False
+            return notice.error
         for key, attempt in mine.items():
             error = notice.outcomes.get(key, attempt.error)
             if error and not attempt.error:
@@ -102,8 +104,9 @@ class Attempts:
                     del self._failures[next(iter(self._failures))]
             if bool(error) != bool(attempt.error):
                 # Here the two programs part, so later attempts with equal keys need not be the same call.
-                break
-        return True
+                return None
+        # As with a MemoryError: any op can raise one, and most are logged only where they do.
+        return next((error for key, error in notice.outcomes.items() if error and key not in mine), None)
 
     def spoiled(self, origin: Origin | None) -> tuple[int, str] | None:
         """The rank and the error, if `origin` holds an attempt that failed there and not here."""
@@ -114,17 +117,17 @@ class Attempts:
         shared = origin[1] >> (origin[0] - newest) & failed[1] >> (failed[0] - newest)
         return self._failures.get(newest + 1 - shared.bit_length()) if shared else None
 
-    def _since_last_swap(self, peer: int) -> dict[tuple[int, int], _Attempt] | None:
+    def _since_last_swap(self, peer: int) -> dict[tuple[bytes, int], _Attempt] | None:
         earlier_swaps = self.swaps[peer] - 1
         if self._forgotten[peer] == earlier_swaps:
             return None
         recent = []
-        for attempt in reversed(self._log):
+        for attempt in reversed(self._log.copy()):
             if attempt.swaps[peer] != earlier_swaps:
                 break
             if peer in attempt.ranks:
                 recent.append(attempt)
-        counts: Counter[int] = Counter()
+        counts: Counter[bytes] = Counter()
         keyed = {}
         for attempt in reversed(recent):
             keyed[attempt.digest, counts[attempt.digest]] = attempt

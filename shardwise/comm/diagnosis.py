@@ -52,7 +52,9 @@ def report(finding: str, statuses: Mapping[int, Status], size: int) -> str:
     if finding:
         lines.append(f"shardwise: {finding}")
     if not all_ended(statuses, size):
-        caught = _grouped({rank: s.caught for rank, s in statuses.items() if s.caught and not s.code})
+        caught = _grouped(
+            {rank: s.caught for rank, s in statuses.items() if s.caught not in finding and not s.code}
+        )
         for error, ranks in list(caught.items())[:_MOST_ERRORS]:
             lines.append(f"shardwise: {name_ranks(ranks)} went on after {error}")
         lines.append(_table(statuses, size))

@@ -45,16 +45,18 @@ def run_steps(steps: Sequence[Step], block: Array | None, op: str | None) -> Arr
 
 
 def in_c_order(block: Array) -> Array:
-    """With the very strides of a new array; itself if it has them.
+    """Strides decide which loop NumPy and BLAS take, and so a result's last bits. Replicas need the same."""
+    return block if has_c_strides(block) and getattr(block.flags, "aligned", True) else buffers.copy(block)
 
-    Strides decide which loop NumPy and BLAS take, and so the last bits of a result. Replicas need the same.
-    """
+
+def has_c_strides(block: Array) -> bool:
+    """Those of a new array, also on axes of length 1."""
     stride = block.itemsize
     for length, found in zip(block.shape[::-1], block.strides[::-1], strict=True):
         if found != stride:
-            return buffers.copy(block)
+            return False
         stride *= length
-    return block if getattr(block.flags, "aligned", True) else buffers.copy(block)
+    return True
 
 
 def _observed(step: Step, move: Callable[[], Any], op: str, source: str | None) -> Any:

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from shardwise.backend.devices import Array
+from shardwise.comm.attempts import sending
 from shardwise.comm.log import user_source
 from shardwise.comm.plan import Step
 from shardwise.comm.settings import settings
@@ -88,7 +89,7 @@ class MpiTransport:
         for peer in peers:
             watch.swaps[peer] += 1
         watch.gone_back = watch.turns.gone_back(peers)
-        if watch.attempts.untold.keys() & peers or watch.attempts.spoiled(watch.attempts.sending):
+        if watch.attempts.untold.keys() & peers or watch.attempts.spoiled(sending.get()):
             tell_of_failures(world, peers, step, tag)
         comm, byte, requests = world.comm, world.mpi.BYTE, []
         for peer, outgoing, incoming in messages:

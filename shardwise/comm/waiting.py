@@ -56,7 +56,7 @@ def tell_of_failures(world: World, peers: Collection[int], step: Step, tag: int)
     """Return once the peers know of the ops that raised here, and have nothing against this swap."""
     watch = world.watch
     try:
-        watch.check_origin(status_in(step), watch.attempts.sending)
+        watch.check_origin(status_in(step))
         raise_verdict(watch)
         watch.send_notices(peers)
         _wait_longer(world, step, tag, lambda: not watch.receipts_due, watch.receipts_due.copy, 0)

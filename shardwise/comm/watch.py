@@ -20,7 +20,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, TextIO
 
-from shardwise.comm.attempts import Attempts, Notice, Origin
+from shardwise.comm.attempts import Attempts, Notice, sending
 from shardwise.comm.diagnosis import Status, all_ended, report
 from shardwise.comm.environment import JOB_VARIABLE, cancel_slurm_step
 from shardwise.comm.log import user_source
@@ -88,7 +88,7 @@ class Watch:
     def break_off(self, why: str) -> None:
         self.broken, self.usual_thread = why, None
 
-    def fail_attempt(self, digest: int, ranks: Collection[int], error: BaseException) -> None:
+    def fail_attempt(self, digest: bytes, ranks: Collection[int], error: BaseException) -> None:
         self.caught = f"{type(error).__name__} at {user_source()}: {error}"
         self.attempts.add(digest, ranks, self.caught)
         self.usual_thread = None
@@ -106,17 +106,17 @@ class Watch:
         self._listen(status)
         for peer in [peer for peer, notice in self._notices.items() if notice.swap <= self.swaps[peer]]:
             self.usual_thread, notice = None, self._notices.pop(peer)
-            if not self.attempts.hear(peer, notice):
+            if error := self.attempts.hear(peer, notice):
                 self.say(
-                    f"shardwise: rank {peer} went on after {notice.error}\nThat is too many ops ago to check "
-                    f"whether rank {self.rank} still uses its own result of that call."
+                    f"shardwise: rank {peer} went on after {error}\n"
+                    f"Rank {self.rank} cannot check whether the two are still in step."
                 )
-            self.check_origin(status, self.attempts.sending)
+            self.check_origin(status)
             if self.verdict is None:
                 self._send(peer, _RECEIPT, None)
 
-    def check_origin(self, status: Status, origin: Origin | None) -> None:
-        if self.verdict is None and (failure := self.attempts.spoiled(origin)):
+    def check_origin(self, status: Status) -> None:
+        if self.verdict is None and (failure := self.attempts.spoiled(sending.get())):
             self.call_roll(
                 status,
                 f"ranks are out of step: rank {failure[0]} caught {failure[1]}\nThat call succeeded on rank "

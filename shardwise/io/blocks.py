@@ -14,6 +14,7 @@ from shardwise.io.agreement import Job, first_said, gathered
 from shardwise.io.stored import host_bytes
 from shardwise.layout import ProcessMesh, TensorSpec, parts
 from shardwise.runtime.access import block_of, spec_of
+from shardwise.runtime.origins import sending_from
 from shardwise.runtime.tensor import DistTensor
 
 
@@ -37,7 +38,8 @@ def require_agreement(job: Job, tensors: Mapping[str, DistTensor], target: str =
         target or f"the path {job.path}",
         *(f"{n!r}, {spec_of(x)} on {x.mesh}" for n, x in tensors.items()),
     ]
-    job.on_all(_compare_calls, mine, first_said(mine))
+    with sending_from(tensors.values()):
+        job.on_all(_compare_calls, mine, first_said(mine))
     replicas = {
         name: replicas_of(x.mesh, [*x.dist_attr.sharded_dims, *x.dist_attr.partial])
         for name, x in tensors.items()

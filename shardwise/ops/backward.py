@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from shardwise.comm.attempts import merged
 from shardwise.errors import ShapeError, UsageError
 from shardwise.layout import DistAttr, TensorSpec
 from shardwise.ops.creation import ones
@@ -31,8 +32,12 @@ def backward(root: DistTensor, gradient: Any = None, *, retain_graph: bool = Fal
         gradient = ones(root.shape, root.mesh, root.dist_attr.reduced(), dtype=root.dtype, device=root.device)
     elif np.shape(gradient) != root.shape:
         raise ShapeError(f"a gradient of shape {np.shape(gradient)} does not fit shape {root.shape}")
+    gradient = as_tensor(gradient, root)
+    if root._origin is not None:
+        gradient = gradient.detach()
+        gradient._origin = merged(gradient._origin, root._origin)
     with switched(records_grad=False):
-        _Pass(retain_graph).run(root._slot, as_tensor(gradient, root))
+        _Pass(retain_graph).run(root._slot, gradient)
 
 
 def gradient_of(leaf: DistTensor) -> Any:

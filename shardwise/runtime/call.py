@@ -39,6 +39,19 @@ def _errstate_variable() -> contextvars.ContextVar[Any]:
 FLOAT_ERRORS = _errstate_variable()
 """Where NumPy keeps `np.errstate`. Reading it shows a change far sooner than `np.geterr` would."""
 
+_known_errors: tuple[Any, Any, bool] = (object(), None, False)
+
+
+def float_errors() -> tuple[Any, bool]:
+    """NumPy's present way with floating-point errors, and whether that can raise."""
+    global _known_errors
+    known = _known_errors
+    if FLOAT_ERRORS.get(None) is not known[0]:
+        errors = np.geterr()
+        raises = not {"ignore", "warn"}.issuperset(errors.values())
+        known = _known_errors = FLOAT_ERRORS.get(None), tuple(errors.items()), raises
+    return known[1], known[2]
+
 
 @dataclass(frozen=True, eq=False)
 class Site:
@@ -125,6 +138,20 @@ class Call:
         """The ranks of the meshes that its transfers lie on."""
         meshes = {mesh for _, moved in self.transfers for mesh in (moved.source.mesh, moved.target.mesh)}
         return tuple(sorted({member for mesh in meshes for member in mesh.ranks}))
+
+    @cached_property
+    def ranks_with_own_data(self) -> frozenset[int]:
+        """Those that run the kernel, unless all do so on the same data, and so would all raise alike."""
+        mesh = self.output.mesh
+        attrs = [spec.attr for spec in (*self.ready, *self.outputs) if spec]
+        differ = mesh.size() > 1 and any(attr.sharded_dims or attr.partial for attr in attrs)
+        return frozenset(mesh.ranks if differ else ())
+
+    @cached_property
+    def reduces_among(self) -> int:
+        """The most ranks that reduce an input together."""
+        reduced = [moved.source.attr for _, moved in self.transfers if not moved.target.partial]
+        return max((attr.mesh.count(attr.partial) for attr in reduced), default=0)
 
     def run(self, blocks: list[Any], donated: Sequence[int] = ()) -> Any:
         """The output's block, or a list for several. Entries of `blocks` become their resharded forms.

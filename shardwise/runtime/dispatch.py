@@ -9,17 +9,20 @@ import numpy as np
 
 from shardwise.backend import buffers
 from shardwise.backend.devices import Array
+from shardwise.comm.attempts import merged
+from shardwise.comm.execute import has_c_strides
 from shardwise.comm.plan import Transfer
 from shardwise.errors import UsageError
 from shardwise.layout import DistAttr, Shape
 from shardwise.rules import Signature
 from shardwise.rules.rule import SignatureFunction
 from shardwise.runtime.cache import frozen
-from shardwise.runtime.call import Call
+from shardwise.runtime.call import FLOAT_ERRORS, Call
 from shardwise.runtime.cost import Free
 from shardwise.runtime.mode import mode
 from shardwise.runtime.op import Op
 from shardwise.runtime.operands import SCALAR_TYPES, lift
+from shardwise.runtime.origins import note_failure, run_with_origin
 from shardwise.runtime.tape import Slot, TapeEntry
 from shardwise.runtime.tensor import DistTensor
 
@@ -27,6 +30,7 @@ CACHED_CALLS = 4096
 
 _calls: dict[tuple[Any, ...], Call] = {}
 _NO_ATTRS: dict[str, Any] = {}
+_errstate = FLOAT_ERRORS.get
 
 
 def bind(
@@ -44,13 +48,15 @@ def bind(
     """
     key: list[Any] = [op, layout]
     blocks = []
-    tracked = False
+    tracked, origin = False, None
     for operand in operands:
         if type(operand) is DistTensor:
             key.append(operand._spec)
             blocks.append(operand._block)
             if operand._slot is not None:
                 tracked = mode.records_grad
+            if operand._origin is not None:
+                origin = operand._origin if origin is None else merged(origin, operand._origin)
         elif type(operand) in SCALAR_TYPES:
             key.append(type(operand))
             blocks.append(operand)
@@ -89,12 +95,19 @@ def bind(
             return bind(op, operands, attrs, layout, donate)
     if tracked and donate and (op.saves is None or any(index in op.saves for index in donate)):
         donate = ()
-    result = mode.interpreter.run(call, operands, blocks, donate)
+    try:
+        if call.may_raise or (origin is not None and call.cost) or _errstate(None) is not None:
+            result, origin = run_with_origin(call, operands, blocks, donate, origin)
+        else:
+            result = mode.interpreter.run(call, operands, blocks, donate)
+    except Exception as error:
+        note_failure(call, error)
+        raise
     if call.has_one_output:
-        result = DistTensor(result, call.output)
+        result = DistTensor(result, call.output, origin)
     else:
         pairs = zip(result, call.outputs, strict=True)
-        result = tuple([spec and DistTensor(block, spec) for block, spec in pairs])
+        result = tuple([spec and DistTensor(block, spec, origin) for block, spec in pairs])
     if tracked and call.differentiable:
         _record(call, operands, blocks, (result,) if call.has_one_output else result)
     return result
@@ -178,9 +191,21 @@ def unchanged(x: Shape, **_: Any) -> Signature:
 
 
 def _compact(block: Array, *, cause: str) -> Array:
-    """A view of a much larger block would keep all of that alive."""
-    base = block.base
-    return buffers.copy(block) if getattr(base, "nbytes", 0) > block.nbytes + 4096 else block
+    """A view of a much larger block would keep all of that alive.
+
+    Replicas may lie in different blocks, so only the strides may decide which strides the result has.
+    """
+    if block.base is None:
+        return block
+    lengths, strides = block.shape, block.strides
+    order = sorted(range(block.ndim), key=lambda axis: (-strides[axis], lengths[axis] == 1))
+    dense = block.transpose(order)
+    if not has_c_strides(dense):
+        is_broadcast = any(length > 1 and not stride for length, stride in zip(lengths, strides, strict=True))
+        return block if is_broadcast else buffers.copy(block)
+    if getattr(block.base, "nbytes", 0) <= block.nbytes + 4096:
+        return block
+    return buffers.copy(dense).transpose([order.index(axis) for axis in range(block.ndim)])
 
 
 class _Reshard(Function):

@@ -10,7 +10,7 @@ import numpy as np
 from shardwise.backend import buffers
 from shardwise.backend.devices import Array, device_of, module_for, to_device
 from shardwise.backend.dtypes import as_dtype
-from shardwise.comm.execute import run_steps
+from shardwise.comm.execute import in_c_order, run_steps
 from shardwise.comm.plan import Transfer, plan_transfer
 from shardwise.comm.world import init_mesh, rank, require_in_world, world_size
 from shardwise.errors import ArgumentError, DTypeError, ShapeError
@@ -129,8 +129,9 @@ def from_local(
                 f"rank {rank()} holds a block of shape {spec.local_shape(rank())} of {spec}, but passed "
                 f"{block.shape}; leave out `shape` to have blocks of any lengths rebalanced"
             )
+        taken = in_c_order(block) if spec.attr.has_replicas and rank() in mesh else block
         storage = mode.interpreter.constant(
-            spec, lambda must_copy: buffers.copy(block) if must_copy else block
+            spec, lambda must_copy: buffers.copy(block) if must_copy and taken is block else taken
         )
         tensor = DistTensor(storage, spec)
     check_declared_replicas(tensor._block, tensor._spec.attr, "the block passed to from_local")
@@ -163,7 +164,9 @@ def _rebalanced(block: Array | None, mesh: ProcessMesh, placements: PlacementsLi
         return DistTensor(None, spec)
     steps = plan_transfer(Transfer(spec, layout, held=tuple(held)), rank())
     blocks = [run_steps(steps, block, "from_local")]
-    return DistTensor(blocks[0] if buffers.is_exclusive(blocks, 0) else buffers.copy(blocks[0]), spec)
+    return DistTensor(
+        in_c_order(blocks[0]) if buffers.is_exclusive(blocks, 0) else buffers.copy(blocks[0]), spec
+    )
 
 
 def _descriptions(block: Array | None, mesh: ProcessMesh) -> list[Any]:

@@ -10,6 +10,7 @@ import numpy as np
 from shardwise.backend import buffers
 from shardwise.backend.devices import device_of, to_device
 from shardwise.backend.dtypes import as_dtype, bfloat16
+from shardwise.comm.execute import has_c_strides
 from shardwise.comm.settings import settings
 from shardwise.comm.strict import check_replicas
 from shardwise.errors import ArgumentError, LayoutError
@@ -22,6 +23,8 @@ SCALAR_TYPES = frozenset(
     | {np.dtype(code).type for code in "?bBhHiIlLqQefdgFDG"}
 )
 """Operands that reach a kernel as they are, so that Python's numbers promote weakly, as in NumPy."""
+
+_LARGE_BYTES = 1024**2
 
 
 def lift(operands: Sequence[Any], name: str = "this op") -> tuple[Any, ...]:
@@ -74,6 +77,9 @@ def replicated(value: Any, mesh: ProcessMesh, device: str = "cpu", copy: bool = 
 
     def make(must_copy: bool) -> Any:
         is_taken = not (copy or must_copy) and array.dtype == spec.dtype
+        if is_taken and not has_c_strides(array) and mesh.size() > 1:
+            # Another rank may have it in another order. A large broadcast array is too costly to copy.
+            is_taken = 0 in array.strides and array.nbytes > _LARGE_BYTES
         return to_device(array if is_taken else buffers.copy(array, spec.dtype), device)
 
     return DistTensor(mode.interpreter.constant(spec, make), spec)

@@ -11,6 +11,7 @@ import numpy as np
 from shardwise.backend import buffers
 from shardwise.backend.devices import Array
 from shardwise.backend.dtypes import is_float
+from shardwise.comm.attempts import Origin
 from shardwise.comm.world import rank
 from shardwise.errors import DTypeError, ShapeError, UsageError
 from shardwise.layout import DistAttr, Placement, ProcessMesh, Shape, TensorSpec, box_slices
@@ -22,11 +23,12 @@ from shardwise.runtime.tape import Slot
 class DistTensor:
     """An array spread over a mesh. Make one with `shard_tensor`, `from_local`, `zeros` and the like."""
 
-    __slots__ = ("__weakref__", "_block", "_is_selection", "_slot", "_spec")
+    __slots__ = ("__weakref__", "_block", "_is_selection", "_origin", "_slot", "_spec")
 
-    def __init__(self, block: Any, spec: TensorSpec) -> None:
+    def __init__(self, block: Any, spec: TensorSpec, origin: Origin | None = None) -> None:
         self._block = block
         self._spec = spec
+        self._origin = origin
         self._slot: Slot | None = None
         # True for the result of indexing, where NumPy users would expect a write to reach the original.
         self._is_selection = False
@@ -123,7 +125,7 @@ class DistTensor:
 
     def detach(self) -> DistTensor:
         """The same value, cut off from `backward`."""
-        return DistTensor(mode.interpreter.share(self), self._spec)
+        return DistTensor(mode.interpreter.share(self), self._spec, self._origin)
 
     def copy(self, order: str = "C") -> DistTensor:
         """An independent tensor. Memory is copied when one of the two is first written to."""
@@ -133,6 +135,7 @@ class DistTensor:
         """Take another tensor's value and layout, and its history if one was recorded."""
         before_change(self)
         self._block = mode.interpreter.share(other)
+        self._origin = other._origin
         if other._spec.attr is not self._spec.attr or self._spec.gathered is None:
             self._spec = other._spec
         if other._slot is not None:

@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import ref
 
-import numpy as np
-
+from shardwise.comm.attempts import Origin, merged, sending
 from shardwise.comm.log import active_logs, made_at, user_source
 from shardwise.comm.settings import settings
 from shardwise.comm.timeline import recordings
@@ -17,7 +16,7 @@ from shardwise.graph.program import moved_operands
 from shardwise.graph.recording.agreement import agreed_results
 from shardwise.graph.recording.segment import Build, Prefix
 from shardwise.layout import TensorSpec
-from shardwise.runtime.call import FLOAT_ERRORS, Call
+from shardwise.runtime.call import FLOAT_ERRORS, Call, float_errors
 from shardwise.runtime.interpreter import EAGER, Interpreter
 from shardwise.runtime.mode import mode
 from shardwise.runtime.storage import NOT_YET, Pending, Storage
@@ -42,7 +41,17 @@ class Cache:
 class Segment:
     """What is pending. `memory` has a place for each value, and holds the inputs."""
 
-    __slots__ = ("copied", "first", "group", "memory", "parameters", "recorder", "results", "sources")
+    __slots__ = (
+        "copied",
+        "first",
+        "group",
+        "memory",
+        "origin",
+        "parameters",
+        "recorder",
+        "results",
+        "sources",
+    )
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder: Recorder | None = recorder
@@ -53,6 +62,8 @@ class Segment:
         self.first: Call | None = None
         self.group: tuple[int, ...] = ()
         """The ranks that all its transfers are among."""
+        self.origin: Origin | None = None
+        """Of all that its transfers move."""
         self.copied = 0
 
 
@@ -111,6 +122,7 @@ class Recorder(Interpreter):
         if segment.sources is not None:
             segment.sources.append(user_source())
         if call.transfers:
+            segment.origin = merged(segment.origin, sending.get())
             for index, _ in moved_operands(call):
                 blocks[index] = self._pending()
         if call.has_one_output:
@@ -134,7 +146,7 @@ class Recorder(Interpreter):
 
     def _admits(self, call: Call, blocks: list[Any]) -> bool:
         """Whether the call can be put off. Cuts first if it cannot join what is pending."""
-        errors, raises = _float_errors()
+        errors, raises = float_errors()
         if call.may_raise or raises or (call.cost and call.group in self._apart):
             return False
         if call.safe_ints and any(type(block) is int and block not in call.safe_ints for block in blocks):
@@ -206,6 +218,7 @@ class Recorder(Interpreter):
         with self._lock:
             segment, prefix = self._segment, self._prefix
             self._start()
+            token = sending.set(segment.origin)
             try:
                 if segment.first is not None:
                     parameters = tuple(segment.parameters)
@@ -216,6 +229,7 @@ class Recorder(Interpreter):
                     alive = [pending for result in segment.results if (pending := result()) is not None]
                     self._execute(segment, prefix.builds[parameters], alive)
             finally:
+                sending.reset(token)
                 _close(segment)
 
     def abandon(self) -> None:
@@ -236,7 +250,7 @@ class Recorder(Interpreter):
         executor, is_new = build.executor(live, size, is_agreed)
         self.has_built |= is_new
         self._note_part(executor.program)
-        executor.run(memory, _float_errors()[0], segment.sources)
+        executor.run(memory, float_errors()[0], segment.sources)
         outputs = executor.outputs
         if live is not mine:
             outputs = [outputs[live.index(place)] for place in mine]
@@ -263,17 +277,3 @@ def _close(segment: Segment) -> None:
 def _first_transfer_line(build: Build, sources: list[str] | None) -> str:
     context = build.first_transfer
     return sources[context.position] if sources else context.source
-
-
-_known_errors: tuple[Any, Any, bool] = (NOT_YET, None, False)
-
-
-def _float_errors() -> tuple[Any, bool]:
-    """NumPy's present way with floating-point errors, and whether that can raise."""
-    global _known_errors
-    known = _known_errors
-    if FLOAT_ERRORS.get(None) is not known[0]:
-        errors = np.geterr()
-        raises = not {"ignore", "warn"}.issuperset(errors.values())
-        known = _known_errors = FLOAT_ERRORS.get(None), tuple(errors.items()), raises
-    return known[1], known[2]
