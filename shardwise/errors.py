@@ -49,6 +49,18 @@ class FallbackWarning(UserWarning):
     """A function without a rule gathered its inputs on every rank."""
 
 
+class GatherWarning(UserWarning):
+    """A large tensor was gathered on every rank, because some code asked for a plain array."""
+
+
+class LostWriteWarning(UserWarning):
+    """A write to what would be a view in NumPy did not reach the original."""
+
+
+class LostGradientWarning(UserWarning):
+    """A tensor seems to be computed from another through plain arrays, where no gradient passes."""
+
+
 _OWN_KINDS: dict[type, type[Exception]] = {
     OverflowError: RangeError,
     TypeError: DTypeError,

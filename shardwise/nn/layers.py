@@ -19,7 +19,7 @@ from shardwise.ops.nn.embedding import embedding
 from shardwise.ops.nn.linear import linear
 from shardwise.ops.nn.norms import layer_norm, rms_norm
 from shardwise.ops.random import Generator
-from shardwise.runtime.access import assign, widen_gradient
+from shardwise.runtime.access import overwrite, widen_gradient
 from shardwise.runtime.tensor import DistTensor
 
 # Ranks build the same layers in the same order, so they agree on this stream without talking.
@@ -64,7 +64,7 @@ class _Layer(Module):
     def _initialize(self, rng: Generator) -> None:
         for name, param in tensors_of(self).items():
             where = {"mesh": param.mesh, "placements": param.dist_attr, "device": param.device}
-            assign(param, astype(self._start(name, rng, param.shape, where), param.dtype))
+            overwrite(param, astype(self._start(name, rng, param.shape, where), param.dtype))
 
     def _start(self, name: str, rng: Generator, shape: Shape, where: dict[str, Any]) -> DistTensor:
         """A parameter's first value. This one suits norms."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -11,11 +12,12 @@ from shardwise.backend.dtypes import as_dtype, is_float
 from shardwise.errors import ArgumentError, DTypeError, ShapeError, UsageError
 from shardwise.layout import DistAttr, PlacementsLike, as_attr
 from shardwise.ops.elementwise.ufuncs import astype
-from shardwise.runtime.access import assign, history_of, relayout, spec_of, stored, widen_gradient
+from shardwise.ops.random import Generator
+from shardwise.runtime.access import history_of, overwrite, relayout, spec_of, stored, widen_gradient
 from shardwise.runtime.distribute import shard_tensor
 from shardwise.runtime.moves import moved
 from shardwise.runtime.tensor import DistTensor
-from shardwise.runtime.trees import walk
+from shardwise.runtime.trees import leaves, walk
 
 
 class Module:
@@ -41,6 +43,12 @@ class Module:
             return _first_placed(result, self._output_placements)
         return _first_placed((result,), self._output_placements)[0]
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy draws from the original's generators. With copies of them, it would repeat its masks."""
+        for rng in leaves(vars(self), Generator):
+            memo.setdefault(id(rng), rng)
+        return copy._reconstruct(self, memo, *self.__reduce_ex__(4))  # type: ignore[attr-defined]
+
     def named_modules(self) -> list[tuple[str, Module]]:
         """This module, under the name "", and all inside it."""
         return [(name, value) for name, value in members(self) if isinstance(value, Module)]
@@ -53,8 +61,8 @@ class Module:
         return [param for _, param in self.named_parameters()]
 
     def zero_grad(self) -> None:
-        for param in self.parameters():
-            param.grad = None
+        for tensor in tensors_of(self).values():
+            tensor.grad = None
 
     def train(self, training: bool = True) -> Self:
         """Switch dropout on or off."""
@@ -110,14 +118,21 @@ class Module:
                 value = moved(stored(value), tensor.dist_attr, "load_state_dict")
             else:
                 value = shard_tensor(value, tensor.mesh, tensor.dist_attr)
-            assign(tensor, astype(value, tensor.dtype).to(tensor.device))
+            overwrite(tensor, astype(value, tensor.dtype).to(tensor.device))
 
 
 def members(model: Any) -> Iterator[tuple[str, Any]]:
     """Every module and tensor in `model`, under each of its dotted names."""
+    tensors: dict[str, Any] = {}
     for path, value in walk(model, lambda node: isinstance(node, Module)):
         if isinstance(value, Module | DistTensor):
-            yield ".".join(map(str, path)), value
+            name = ".".join(map(str, path))
+            if _is_state(value) and tensors.setdefault(name, value) is not value:
+                raise ArgumentError(
+                    f"two tensors are both named {name!r}, as under the keys 1 and '1', or a key with a dot; "
+                    "rename one"
+                )
+            yield name, value
 
 
 def _is_state(value: Any) -> bool:

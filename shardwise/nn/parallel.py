@@ -11,7 +11,7 @@ from shardwise.errors import ArgumentError, LayoutError
 from shardwise.layout import DistAttr, PlacementsLike, ProcessMesh, as_attr
 from shardwise.nn.module import Module, members, overlaid, tensors_of
 from shardwise.ops.nn.updates import split_further
-from shardwise.runtime.access import relayout, spec_of, stored
+from shardwise.runtime.access import leaf_slot_of, relayout, spec_of, stored
 from shardwise.runtime.moves import moved
 from shardwise.runtime.tensor import DistTensor
 
@@ -73,10 +73,10 @@ def on_mesh(attr: DistAttr, mesh: ProcessMesh) -> DistAttr:
 def fully_shard(module: Model, dim: str | int = "dp") -> Model:
     """Keep 1/n of every parameter, and so of its gradient and optimizer state, on each rank along `dim`.
 
-    An op that reads a parameter gathers it and drops it again. Parameters that `dim` shards already, and
-    0-D ones, stay as they are. Works in place, on a Module or on a list or dict of tensors.
+    An op that reads a parameter, frozen or not, gathers it and drops it again. Parameters that `dim` shards
+    already, and 0-D ones, stay as they are. Works in place, on a Module or on a list or dict of tensors.
     """
-    params = [tensor for tensor in tensors_of(module).values() if tensor.requires_grad]
+    params = [tensor for tensor in tensors_of(module).values() if leaf_slot_of(tensor)]
     if not params:
         raise ArgumentError(
             f"this {type(module).__name__} has no parameters; fully_shard takes a sw.nn.Module, list or dict "

@@ -15,7 +15,7 @@ from shardwise.ops.elementwise.ufuncs import _astype, add_into
 from shardwise.ops.nn.embedding import is_sparse, lookups_of, row_sparse
 from shardwise.ops.reductions.basic import sum_to_shape
 from shardwise.runtime.access import stored
-from shardwise.runtime.mode import before_change, switched
+from shardwise.runtime.mode import before_change, mode, switched
 from shardwise.runtime.moves import moved
 from shardwise.runtime.operands import as_tensor
 from shardwise.runtime.tape import Accumulable, Slot, TapeEntry
@@ -32,6 +32,7 @@ def backward(root: DistTensor, gradient: Any = None, *, retain_graph: bool = Fal
         gradient = ones(root.shape, root.mesh, root.dist_attr.reduced(), dtype=root.dtype, device=root.device)
     elif np.shape(gradient) != root.shape:
         raise ShapeError(f"a gradient of shape {np.shape(gradient)} does not fit shape {root.shape}")
+    mode.local_reads.clear()
     gradient = as_tensor(gradient, root)
     if root._origin is not None:
         gradient = gradient.detach()
@@ -48,9 +49,9 @@ def gradient_of(leaf: DistTensor) -> Any:
 def set_gradient(leaf: DistTensor, value: Any) -> None:
     if value is not None:
         value = _as_gradient(value, leaf)
-    if leaf._slot is not None:
-        before_change(leaf._slot)
-        leaf._slot.grad = value
+    if (slot := leaf._leaf_slot()) is not None:
+        before_change(slot)
+        slot.grad = value
 
 
 def _as_gradient(value: Any, leaf: DistTensor) -> DistTensor:
@@ -111,9 +112,11 @@ class _Pass:
                 self._deliver(source, entry)
 
     def _deliver(self, slot: Slot, entry: Any) -> None:
-        terms = self.terms.setdefault(slot, [])
         if slot.entry is None:
+            if slot.is_frozen:
+                return
             before_change(slot)
+        terms = self.terms.setdefault(slot, [])
         if isinstance(entry, Accumulable) and _accumulated(slot, terms, entry):
             entry = None
         if callable(entry):

@@ -13,6 +13,7 @@ from shardwise.ops.elementwise.ufuncs import ufunc_op
 from shardwise.ops.indexing import keys
 from shardwise.ops.linalg.matmul import matmul
 from shardwise.ops.shape import axes, unpacking
+from shardwise.ops.views import transposed
 from shardwise.runtime import moves
 from shardwise.runtime.dispatch import bind
 from shardwise.runtime.registry import HANDLERS
@@ -59,7 +60,13 @@ def _reshape(self: DistTensor, *shape: Any, **options: Any) -> Any:
 
 
 def _transpose(self: DistTensor, *order: Any) -> DistTensor:
-    return axes.transpose(self, order[0] if len(order) == 1 else order or None)
+    return transposed(axes.transpose(self, order[0] if len(order) == 1 else order or None), self)
+
+
+def _flatten(self: DistTensor, order: str = "C") -> Any:
+    flat: Any = np.ravel(self, order)  # type: ignore[call-overload]
+    flat._view = None
+    return flat
 
 
 def _sort(self: DistTensor, axis: int = -1, **options: Any) -> None:
@@ -91,11 +98,11 @@ _METHODS: dict[str, Any] = {
     "__iter__": unpacking.rows,
     "__array_ufunc__": protocols.call_ufunc,
     "__array_function__": protocols.call_function,
-    "T": property(axes.transpose),
-    "mT": property(axes.matrix_transpose),
+    "T": property(lambda self: transposed(axes.transpose(self), self)),
+    "mT": property(lambda self: transposed(axes.matrix_transpose(self), self)),
     "real": property(_like(np.real)),
     "imag": property(_like(np.imag)),
-    "flatten": _like(np.ravel),
+    "flatten": _flatten,
     "reshape": _reshape,
     "transpose": _transpose,
     "sort": _sort,

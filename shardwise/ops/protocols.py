@@ -15,6 +15,7 @@ from shardwise.layout import normalize_axes
 from shardwise.ops.elementwise.in_place import refuse_selection, update, write
 from shardwise.ops.elementwise.ufuncs import astype, require_cast, ufunc_op
 from shardwise.ops.fallback import fall_back, gathered
+from shardwise.ops.views import GIVING_VIEWS, with_views
 from shardwise.runtime.dispatch import bind
 from shardwise.runtime.mode import mode
 from shardwise.runtime.operands import as_tensor, lift
@@ -105,7 +106,7 @@ def _with_options(
 
 
 def _crossed(a: Any, b: Any) -> tuple[Any, Any]:
-    a, b = (value if isinstance(value, DistTensor) else np.asarray(value) for value in (a, b))
+    a, b = (value if isinstance(value, DistTensor) else np.asanyarray(value) for value in (a, b))
     return a.reshape(a.shape + (1,) * b.ndim), b
 
 
@@ -132,8 +133,18 @@ def call_function(
     _: DistTensor, function: Any, types: Any, args: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
     handler = HANDLERS.get(function)
-    if "out" not in options and (result := _attempt(handler, args, options)) is not NotImplemented:
-        return result
+    if "out" in options or (result := _attempt(handler, args, options)) is NotImplemented:
+        result = _call_otherwise(function, handler, args, options)
+    if function in GIVING_VIEWS and "out" not in options:
+        return with_views(function, args, options, result)
+    is_view = type(result) is DistTensor and result._view is not None
+    if is_view and not any(result is given for given in (*args, *options.values())):
+        # The handler made it by indexing, say, but NumPy's result is a copy.
+        result._view = None
+    return result
+
+
+def _call_otherwise(function: Any, handler: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     name = function.__name__
     plain_args, plain_options = _essentials(function, args, options)
     target = plain_options.pop("out", None)

@@ -15,7 +15,7 @@ from shardwise.ops.elementwise.ufuncs import astype
 from shardwise.ops.nn.embedding import is_sparse, merged
 from shardwise.ops.reductions.basic import spread
 from shardwise.optim.gradients import Params, named, reduce_gradients
-from shardwise.runtime.access import assign, history_of
+from shardwise.runtime.access import assign, history_of, overwrite, stored, writes_of
 from shardwise.runtime.dispatch import Function
 from shardwise.runtime.mode import before_change, no_grad
 from shardwise.runtime.moves import moved
@@ -44,6 +44,10 @@ class Optimizer:
                 )
         self._check_settings()
         self._steps = dict.fromkeys(self._params, 0)
+        self._writes = {name: writes_of(param) for name, param in self._params.items()}
+        """Each parameter's count when its remainder was last right."""
+        self._loaded: frozenset[str] = frozenset()
+        """The parameters whose state was loaded since their last update."""
         self._dtypes = {name: param.dtype for name, param in self._params.items()}
         self._state: dict[str, dict[str, DistTensor | None]] = {}
         for name, param in self._params.items():
@@ -65,7 +69,8 @@ class Optimizer:
 
     def step(self) -> None:
         """Update each parameter that has a gradient."""
-        self._steps = dict(self._steps)  # The planners put the old one back.
+        # The planners put the old ones back.
+        self._steps, self._writes = dict(self._steps), dict(self._writes)
         with no_grad():
             reduce_gradients(self._params.values(), "optimizer", self._splits_updates)
             for name, param in self._params.items():
@@ -75,6 +80,10 @@ class Optimizer:
     def _apply(self, name: str, param: DistTensor, grad: Any) -> None:
         if param.dtype != self._dtypes[name]:
             raise UsageError(f"parameter {name} has become {param.dtype}; make the optimizer after astype")
+        if (remainder := self._state[name]["remainder"]) is not None and writes_of(param) != self._writes[
+            name
+        ]:
+            assign(remainder, self._valid_remainder(name, param, remainder))
         layout, state = grad.dist_attr, list(self._state[name].values())
         for tensor in state:
             if tensor is not None and (tensor.dist_attr is not layout or tensor.device != param.device):
@@ -87,10 +96,26 @@ class Optimizer:
         home, changed = param.dist_attr, (param, *state)
         donate = [index for index, tensor in enumerate(changed, 3) if tensor is not None]
         new, *new_state = self._update(grad, ids, numbers, *changed, layout=layout, donate=donate)
-        assign(param, moved(new, home, "optimizer"))
+        overwrite(param, moved(new, home, "optimizer"))
+        self._writes[name] = writes_of(param)
+        if name in self._loaded:
+            self._loaded -= {name}
         for tensor, value in zip(state, new_state, strict=True):
             if tensor is not None:
                 assign(tensor, value)
+
+    def _valid_remainder(self, name: str, param: DistTensor, remainder: DistTensor) -> DistTensor:
+        """What rounding lost belongs to the value that was rounded, and not to one written since."""
+        if writes_of(param) == self._writes[name]:
+            return remainder.detach()
+        if name not in self._loaded:
+            return _zeros_view(remainder)
+        # A checkpoint's weights may be loaded after its optimizer. Theirs is a remainder that rounds away.
+        value = moved(stored(param), remainder.dist_attr, "optimizer").to(remainder.device)
+        kept: Any = np.where(
+            astype(astype(value, remainder.dtype) + remainder, param.dtype) == value, remainder, 0
+        )
+        return kept
 
     def _numbers(self, step: int) -> Sequence[float]:
         """What the kernel needs for a parameter's update number `step`, counted from 1."""
@@ -104,13 +129,17 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """Settings, step counts and state tensors, as `sw.save` takes them. Later steps do not change it."""
+        saved = {
+            name: {key: tensor.detach() for key, tensor in state.items() if tensor is not None}
+            for name, state in self._state.items()
+        }
+        for name, state in saved.items():
+            if "remainder" in state:
+                state["remainder"] = self._valid_remainder(name, self._params[name], state["remainder"])
         return {
             "settings": {name: np.asarray(getattr(self, name)).tolist() for name in self._settings},
             "steps": dict(self._steps),
-            "state": {
-                name: {key: tensor.detach() for key, tensor in state.items() if tensor is not None}
-                for name, state in self._state.items()
-            },
+            "state": saved,
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -140,6 +169,8 @@ class Optimizer:
             layout: DistAttr = tensor.dist_attr if tensor.mesh == param.mesh else param.dist_attr
             assign(tensor, astype(moved(value, layout, "load_state_dict"), tensor.dtype).to(param.device))
         self._steps = {name: int(saved["steps"][name]) for name in self._params}
+        self._writes = {name: writes_of(param) for name, param in self._params.items()}
+        self._loaded = frozenset(self._params)
         for name, value in saved["settings"].items():
             setattr(self, name, tuple(value) if isinstance(value, list) else value)
 

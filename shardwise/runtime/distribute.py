@@ -9,16 +9,17 @@ import numpy as np
 
 from shardwise.backend import buffers
 from shardwise.backend.devices import Array, device_of, module_for, to_device
-from shardwise.backend.dtypes import as_dtype
+from shardwise.backend.dtypes import as_dtype, is_inexact
 from shardwise.comm.execute import in_c_order, run_steps
 from shardwise.comm.plan import Transfer, plan_transfer
 from shardwise.comm.world import init_mesh, rank, require_in_world, world_size
 from shardwise.errors import ArgumentError, DTypeError, ShapeError
 from shardwise.layout import DistAttr, PlacementsLike, ProcessMesh, TensorSpec, as_attr, as_shape, box_slices
 from shardwise.runtime.interpreter import EAGER
+from shardwise.runtime.local_reads import check_local_reads
 from shardwise.runtime.mode import mode, require_values, switched
 from shardwise.runtime.moves import moved
-from shardwise.runtime.operands import check_declared_replicas
+from shardwise.runtime.operands import NO_MASKS, check_declared_replicas
 from shardwise.runtime.stored_arrays import stored_variable
 from shardwise.runtime.tensor import DistTensor
 
@@ -135,6 +136,8 @@ def from_local(
         )
         tensor = DistTensor(storage, spec)
     check_declared_replicas(tensor._block, tensor._spec.attr, "the block passed to from_local")
+    if mode.local_reads and mode.records_grad and block is not None and is_inexact(tensor.dtype):
+        check_local_reads(block.shape, requires_grad)
     tensor.requires_grad = requires_grad
     return tensor
 
@@ -188,7 +191,7 @@ def _as_array(value: Any) -> Array:
     if variable := stored_variable(value):
         return variable.whole()
     if isinstance(value, np.ma.MaskedArray):
-        raise DTypeError("a DistTensor has no mask; pass array.filled(value)")
+        raise DTypeError(NO_MASKS)
     try:
         return np.asarray(value)
     except ValueError as error:

@@ -21,6 +21,8 @@ class _Mode(threading.local):
         self.interpreter: Interpreter = EAGER
         self.draw_logs: list[tuple[list[Any], Iterator[Any]]] = []
         """One for each function under `recompute` that is running."""
+        self.local_reads: dict[bool, Any] = {}
+        """Since `backward`, the last `.local` of a leaf, and of another tensor, that needs a gradient."""
         self.journal: Callable[[Any], None] | None = None
         """While a function is planned, it notes what to put back."""
 

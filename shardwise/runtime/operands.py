@@ -13,7 +13,7 @@ from shardwise.backend.dtypes import as_dtype, bfloat16
 from shardwise.comm.execute import has_c_strides
 from shardwise.comm.settings import settings
 from shardwise.comm.strict import check_replicas
-from shardwise.errors import ArgumentError, LayoutError
+from shardwise.errors import ArgumentError, DTypeError, LayoutError
 from shardwise.layout import DistAttr, ProcessMesh, TensorSpec
 from shardwise.runtime.mode import mode
 from shardwise.runtime.tensor import DistTensor
@@ -24,6 +24,7 @@ SCALAR_TYPES = frozenset(
 )
 """Operands that reach a kernel as they are, so that Python's numbers promote weakly, as in NumPy."""
 
+NO_MASKS = "a DistTensor has no mask; pass array.filled(value)"
 _LARGE_BYTES = 1024**2
 
 
@@ -71,6 +72,8 @@ def as_tensor(value: Any, like: DistTensor) -> DistTensor:
 
 def replicated(value: Any, mesh: ProcessMesh, device: str = "cpu", copy: bool = True) -> DistTensor:
     array = value if device_of(value) != "cpu" else np.asarray(value)
+    if array is not value and isinstance(value, np.ndarray) and np.ma.is_masked(value):
+        raise DTypeError(NO_MASKS)
     if device_of(array) not in ("cpu", device):
         raise LayoutError(f"an array on {device_of(array)} meets a tensor on {device}; use x.to(device)")
     spec = TensorSpec(array.shape, DistAttr.replicated(mesh, array.ndim), as_dtype(array.dtype), device)

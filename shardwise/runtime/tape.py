@@ -44,7 +44,17 @@ class TapeEntry:
 class Slot:
     """Where a tensor's gradient goes: to an output of an entry or, for a leaf, to `grad`."""
 
-    __slots__ = ("__weakref__", "entry", "grad", "grad_dtype", "index", "spec")
+    __slots__ = (
+        "__weakref__",
+        "entry",
+        "grad",
+        "grad_dtype",
+        "index",
+        "is_frozen",
+        "order",
+        "spec",
+        "writes",
+    )
 
     def __init__(self, spec: TensorSpec, entry: TapeEntry | None = None, index: int = 0) -> None:
         self.spec = spec
@@ -52,6 +62,11 @@ class Slot:
         self.index = index
         self.grad: Any = None
         self.grad_dtype: np.dtype = spec.dtype
+        if entry is None:
+            self.order = next(_clock)
+            self.is_frozen = False
+            self.writes = 0
+            """How often the leaf's value has changed."""
 
 
 @dataclass(frozen=True)

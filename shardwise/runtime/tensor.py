@@ -13,25 +13,31 @@ from shardwise.backend.devices import Array
 from shardwise.backend.dtypes import is_float
 from shardwise.comm.attempts import Origin
 from shardwise.comm.world import rank
-from shardwise.errors import DTypeError, ShapeError, UsageError
+from shardwise.errors import DTypeError, GatherWarning, ShapeError, UsageError
 from shardwise.layout import DistAttr, Placement, ProcessMesh, Shape, TensorSpec, box_slices
+from shardwise.runtime.cautions import library_call, warn_once
+from shardwise.runtime.local_reads import note_local_read
 from shardwise.runtime.mode import before_change, mode
 from shardwise.runtime.storage import Edited, block_of
 from shardwise.runtime.tape import Slot
+from shardwise.runtime.views import View, note_lost_write
+
+GATHER_WARNING_BYTES = 1024**2
 
 
 class DistTensor:
     """An array spread over a mesh. Make one with `shard_tensor`, `from_local`, `zeros` and the like."""
 
-    __slots__ = ("__weakref__", "_block", "_is_selection", "_origin", "_slot", "_spec")
+    __slots__ = ("__weakref__", "_block", "_origin", "_parked", "_slot", "_spec", "_view")
 
     def __init__(self, block: Any, spec: TensorSpec, origin: Origin | None = None) -> None:
         self._block = block
         self._spec = spec
         self._origin = origin
         self._slot: Slot | None = None
-        # True for the result of indexing, where NumPy users would expect a write to reach the original.
-        self._is_selection = False
+        # The slot of a frozen leaf.
+        self._parked: Slot | None = None
+        self._view: View | None = None
 
     @property
     def shape(self) -> Shape:
@@ -79,6 +85,8 @@ class DistTensor:
         block = block_of(self)
         if block is None:
             return None
+        if self._slot is not None:
+            note_local_read(self._slot, block.shape)
         view = block.view()
         if isinstance(view, np.ndarray):
             view.flags.writeable = False
@@ -95,6 +103,7 @@ class DistTensor:
         if self._slot is not None and self._slot.entry is not None:
             raise UsageError("backward could not see this edit; edit x.detach(), or use x[...] = value")
         blocks = [block_of(self)]
+        self._note_write("edit_local")
         is_own = blocks[0] is self._block
         if blocks[0] is not None and not (is_own and buffers.is_exclusive(blocks, 0, other_owners=1)):
             blocks[0] = buffers.copy(blocks[0])
@@ -121,7 +130,26 @@ class DistTensor:
         if wanted and not is_float(self.dtype):
             raise DTypeError(f"only real floating-point tensors have gradients, not {self.dtype}")
         before_change(self)
-        self._slot = Slot(self._spec) if wanted else None
+        slot = self._leaf_slot() or Slot(self._spec)
+        before_change(slot)
+        slot.is_frozen, slot.spec = not wanted, self._spec
+        self._slot, self._parked = (slot, None) if wanted else (None, slot)
+
+    def _leaf_slot(self) -> Slot | None:
+        """Also of a leaf that is frozen."""
+        slot = self._slot or self._parked
+        return None if slot is None or slot.entry is not None else slot
+
+    def _note_write(self, cause: str) -> None:
+        if self._view is not None:
+            note_lost_write(self, cause)
+        if self._slot is not None or self._parked is not None:
+            self._count_write()
+
+    def _count_write(self) -> None:
+        if (slot := self._leaf_slot()) is not None:
+            before_change(slot)
+            slot.writes += 1
 
     def detach(self) -> DistTensor:
         """The same value, cut off from `backward`."""
@@ -156,6 +184,15 @@ class DistTensor:
         __lt__ = __le__ = __gt__ = __ge__ = __xor__ = _attached
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        attr = self._spec.attr
+        if self._spec.nbytes >= GATHER_WARNING_BYTES and attr.mesh.count(attr.sharded_dims) > 1:
+            line, name = library_call()
+            warn_once(
+                f"{name or 'np.asarray, or a write to a plain array,'} gathers all {self.nbytes:,} bytes "
+                "on every rank; write x.numpy() if that is meant, or use functions that take tensors",
+                GatherWarning,
+                line,
+            )
         return np.asarray(self.numpy(), dtype)
 
     def __bool__(self) -> bool:
@@ -195,7 +232,10 @@ class DistTensor:
 
     def __copy__(self) -> DistTensor:
         twin = self.detach()
-        twin.requires_grad = self._slot is not None and self._slot.entry is None
+        if (slot := self._leaf_slot()) is not None:
+            own = twin._slot = Slot(self._spec)
+            own.grad_dtype = slot.grad_dtype
+            twin.requires_grad = self.requires_grad
         return twin
 
     def __deepcopy__(self, memo: Any) -> DistTensor:

@@ -50,6 +50,7 @@ TWINS = {
 
 @pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize("twin_of", TWINS.values(), ids=TWINS)
+@pytest.mark.filterwarnings("ignore::shardwise.errors.LostWriteWarning")
 def test_no_tensor_sees_a_write_to_another(mesh, twin_of):
     for attr, write, written in itertools.product(all_layouts(mesh, 2), WRITES.values(), (0, 1)):
         x = distribute(WHOLE, attr)

@@ -95,18 +95,12 @@ _imag = _local("imag", ((0,),), saves=(), gradient=lambda g, *_: (g * -1j,))
 
 @implements(np.real)
 def _real_function(val: DistTensor) -> DistTensor:
-    return _as_selection(_real(val) if val.dtype.kind == "c" else val.copy())
+    return _real(val) if val.dtype.kind == "c" else val.copy()
 
 
 @implements(np.imag)
 def _imag_function(val: DistTensor) -> DistTensor:
-    return _as_selection(_imag(val) if val.dtype.kind == "c" else zeros_for(val))
-
-
-def _as_selection(part: DistTensor) -> DistTensor:
-    """In NumPy, `z.real[0] = 1` changes z; here it could not, so it is refused."""
-    part._is_selection = True
-    return part
+    return _imag(val) if val.dtype.kind == "c" else zeros_for(val)
 
 
 @implements(np.angle)

@@ -26,7 +26,7 @@ def check_writable(target: DistTensor) -> None:
 
 
 def refuse_selection(target: DistTensor, name: str) -> None:
-    if target._is_selection:
+    if target._view is not None and target._view.is_selection:
         raise UsageError(
             f"{name} would write to the result of indexing, which is a tensor of its own, so the original "
             "would not change; assign with x[index] = value, or write to a .copy()"
@@ -46,6 +46,7 @@ def write(
     if result._spec is not target._spec or result._spec.attr is not layout:
         result = _fitted(result, target, layout, cause, casting)
     target._become(result)
+    target._note_write(cause)
     if target._slot is not None and mode.records_grad:
         target._slot = result._slot
     return target

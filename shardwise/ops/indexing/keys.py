@@ -21,6 +21,7 @@ from shardwise.runtime.dispatch import bind
 from shardwise.runtime.moves import moved
 from shardwise.runtime.operands import as_tensor, replicated
 from shardwise.runtime.tensor import DistTensor
+from shardwise.runtime.views import Missed, mark_view, still_missed
 
 
 @dataclass(frozen=True)
@@ -144,24 +145,32 @@ def getitem(x: DistTensor, key: Any) -> DistTensor:
     elif parsed.arrays:
         indices, axes = _index_tensors(parsed, x)
         result = _shifted(selection.gather(result, indices, axes), range(indices[0].ndim), parsed.front)
-    result._is_selection = True
+    # A 0-D tensor stands for one of NumPy's integers, which gives a view.
+    if not parsed.arrays or all(type(a) is DistTensor and not a.ndim for a in parsed.arrays.values()):
+        return mark_view(result, x, True, None if parsed.arrays else parsed.basic)
+    result._view = None
     return result
 
 
 def setitem(x: DistTensor, key: Any, value: Any) -> None:
-    if x._is_selection:
+    if x._view is not None and x._view.is_selection:
         raise UsageError(
             "this tensor is the result of indexing, and a write to it would not reach the original; "
             "assign in one step, as in x[2, 0] = v, or call .copy() first"
         )
     check_writable(x)
     parsed, values, layout = _parse(key, x._spec), _as_values(value, x), x.dist_attr
+    index = None if parsed.arrays else parsed.basic
+    missed = type(x._block) is Missed and still_missed(x, index, value)
     if not parsed.arrays:
         x._become(_with_block(x, parsed.basic, values))
     elif parsed.basic == whole(x.shape):
         x._become(moved(_with_picks(x, parsed, values), layout, "setitem"))
     else:
         x._become(_with_block(x, parsed.basic, _with_picks(sliced(x, index=parsed.basic), parsed, values)))
+    if missed and index != whole(x.shape):
+        x._block = Missed(x._block, missed)
+    x._note_write("an assignment")
 
 
 def _as_values(value: Any, x: DistTensor) -> DistTensor:

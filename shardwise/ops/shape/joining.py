@@ -167,8 +167,6 @@ def _cut(x: DistTensor, indices_or_sections: Any, axis: int, equal: bool) -> lis
     else:
         cuts = tuple(itertools.accumulate(map(len, sections[:-1])))
         results = list(_split(x, indices_or_sections=cuts, axis=axis))
-    for result in results:
-        result._is_selection = True
     return results
 
 

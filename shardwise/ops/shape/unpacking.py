@@ -19,6 +19,7 @@ from shardwise.runtime.dispatch import declare
 from shardwise.runtime.op import like_first
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
+from shardwise.runtime.views import mark_view
 
 _FEW_ROWS = 8
 
@@ -64,10 +65,7 @@ def unstack(x: DistTensor, *, axis: int = 0) -> tuple[DistTensor, ...]:
     spec, axis = x._spec, normalize_axis(axis, x.ndim)
     if spec.shape[axis] < 2 or spec.attr.dims_mapping[axis]:
         return tuple(x[(*[slice(None)] * axis, index)] for index in range(spec.shape[axis]))
-    results = _unstack(x, axis=axis)
-    for result in results:
-        result._is_selection = True
-    return results
+    return _unstack(x, axis=axis)
 
 
 def rows(x: DistTensor) -> Iterator[DistTensor]:
@@ -76,4 +74,6 @@ def rows(x: DistTensor) -> Iterator[DistTensor]:
     parts = unstack(x) if count <= _FEW_ROWS and not x.dist_attr.dims_mapping[0] else ()
     storage = x._block if parts else None
     # The loop may write to x.
-    return (parts[row] if parts and x._block is storage else x[row] for row in range(count))
+    return (
+        mark_view(parts[row], x, True) if parts and x._block is storage else x[row] for row in range(count)
+    )
