@@ -152,12 +152,15 @@ def next_key(rng: Generator, mesh: ProcessMesh, device: str) -> DistTensor:
     return remembered(lambda: replicated(rng._advance(), mesh, device))
 
 
+def bernoulli_operands(rng: Generator, like: DistTensor, p: float) -> tuple[DistTensor, np.uint64]:
+    """The key and the threshold of the next draw, for bools that are each true with probability `p`."""
+    return next_key(rng, like.mesh, like.device), np.uint64(int(float(p) * 2**63))
+
+
 def bernoulli_like(rng: Generator, like: DistTensor, p: float) -> DistTensor:
-    """Bools with the shape and shards of `like`, each true with probability `p`."""
-    key, threshold = next_key(rng, like.mesh, like.device), np.uint64(int(float(p) * 2**63))
-    return create(
-        _bernoulli, (key, threshold), like.shape, like.mesh, like.dist_attr.reduced(), bool, like.device
-    )
+    """Such bools, with the shape and shards of `like`."""
+    operands = bernoulli_operands(rng, like, p)
+    return create(_bernoulli, operands, like.shape, like.mesh, like.dist_attr.reduced(), bool, like.device)
 
 
 def _parameters(name: str, arguments: tuple[Any, ...], options: dict[str, Any], **defaults: Any) -> list[Any]:

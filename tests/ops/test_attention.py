@@ -1,4 +1,5 @@
 import itertools
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ from scipy.special import softmax
 
 import shardwise as sw
 from shardwise import Replicate, Shard
+from shardwise.kernels.reference import attention as kernels
 from tests.support import all_layouts, assert_same, distribute, sample, world_meshes
 
 
@@ -142,8 +144,10 @@ def test_bad_input_is_named(shapes, options, message):
 
 
 @pytest.mark.ranks(2)
-def test_dropout_acts_on_the_weights_as_the_public_function_does():
-    arrays = operands(3, 3)
+@pytest.mark.parametrize(("band", "kv_heads"), [(256, 3), (2, 3), (2, 1)])
+def test_dropout_acts_on_the_weights_as_the_public_function_does(monkeypatch, band, kv_heads):
+    monkeypatch.setattr(kernels, "BAND_QUERIES", band)
+    arrays = operands(3, kv_heads)
 
     def by_hand(q, k, v, *, dropout, rng):
         return sw.dropout(sw.softmax(sw.matmul(q, k, trans_y=True) / 2), dropout, rng=rng) @ v
@@ -157,3 +161,30 @@ def test_dropout_acts_on_the_weights_as_the_public_function_does():
             results.append([out, *(tensor.grad for tensor in tensors)])
         for actual, expected in zip(*results, strict=True):
             assert_same(actual, expected.numpy())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("queries", "keys"), [(7, 7), (5, 9), (9, 3)])
+def test_bands_of_queries_give_the_same(monkeypatch, queries, keys):
+    monkeypatch.setattr(kernels, "BAND_QUERIES", 2)
+    masks = [None, sample((queries, keys), bool), sample((3, 1, 1, keys)), sample((4, queries, 1))]
+    for axis, causal, mask in itertools.product((1, 2), (True, False), masks):
+        check(operands(queries=queries, keys=keys), [sharded(axis)] * 3, causal=causal, mask=mask)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_memory_is_linear_in_the_sequence(monkeypatch, dropout):
+    monkeypatch.setattr(kernels, "BAND_QUERIES", 16)
+
+    def peak(length):
+        q = sw.shard_tensor(sample((1, 1, length, 2)), sw.init_mesh(), requires_grad=True)
+        sw.release_memory()
+        tracemalloc.start()
+        sw.attention(q, q, q, dropout=dropout, rng=sw.random.default_rng(0)).sum().backward()
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    # The first call also loads the compiler. Whole scores would take 8 bytes for each pair, and a mask 1.
+    peak(1536)
+    assert peak(1536) < 1536**2

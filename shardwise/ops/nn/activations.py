@@ -161,11 +161,6 @@ def check_dropout(p: Any, rng: Any, name: str) -> None:
         raise ArgumentError(f"{name}: dropping needs rng=sw.random.default_rng(seed), but got {rng!r}")
 
 
-def survivors(like: Any, p: float, rng: Any) -> tuple[DistTensor, float]:
-    """Which elements of a tensor or spec dropout keeps, and the factor on them that preserves the mean."""
-    return random.bernoulli_like(rng, like, 1 - float(p)), 1 / (1 - float(p)) if p < 1 else 0.0
-
-
 def dropout(x: DistTensor, p: float, *, rng: Any = None) -> DistTensor:
     """Zero each element with probability `p`, and divide the rest by 1 - p.
 
@@ -175,4 +170,4 @@ def dropout(x: DistTensor, p: float, *, rng: Any = None) -> DistTensor:
     check_dropout(p, rng, "dropout")
     if not p:
         return x.copy()
-    return _dropout(x, *survivors(x, p, rng))
+    return _dropout(x, random.bernoulli_like(rng, x, 1 - float(p)), 1 / (1 - float(p)) if p < 1 else 0.0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -15,10 +16,11 @@ from shardwise.backend.dtypes import is_float, working_dtype
 from shardwise.comm.plan import Transfer
 from shardwise.errors import ArgumentError, DTypeError, ShapeError
 from shardwise.kernels.reference import attention as kernels
-from shardwise.layout import DistAttr, Shape, TensorSpec, box_shape
+from shardwise.layout import DistAttr, Shape, box_shape
 from shardwise.layout.splits import parts
 from shardwise.ops.elementwise.ufuncs import astype
-from shardwise.ops.nn.activations import as_float, check_dropout, survivors
+from shardwise.ops.nn.activations import as_float, check_dropout
+from shardwise.ops.random import bernoulli_operands
 from shardwise.rules import Signature
 from shardwise.runtime.call import Call, Site
 from shardwise.runtime.cost import Cost
@@ -59,19 +61,19 @@ def _mask_axes(mask: Shape | None, scores: Shape) -> tuple[Any, ...] | None:
 
 
 def _signature(
-    q: Shape, k: Shape, v: Shape, mask: Shape | None = None, keep: Shape | None = None, **_: Any
+    q: Shape, k: Shape, v: Shape, mask: Shape | None = None, key: Any = None, threshold: Any = None, **_: Any
 ) -> Signature:
+    """`key` and `threshold` are those of dropout's draw."""
     _check_shapes(q, k, v)
-    scores = (*q[:3], k[2])
-    inputs = (_QUERIES, _KEYS, _KEYS, _mask_axes(mask, scores), _mask_axes(keep, scores))
+    inputs = (_QUERIES, _KEYS, _KEYS, _mask_axes(mask, (*q[:3], k[2])), key and (None,), threshold)
     return Signature(inputs, (_QUERIES,), ((*q[:3], v[3]),))
 
 
-def _scores_gradient_signature(
-    q: Shape, k: Shape, v: Shape, mask: Any, keep: Any, g: Shape, **_: Any
-) -> Signature:
-    inputs = (*_signature(q, k, v, mask, keep).inputs, _QUERIES)
-    return Signature(inputs, (_QUERIES,), ((*q[:3], k[2]),), linear=((5,),))
+def _scores_gradient_signature(*shapes: Any, **_: Any) -> Signature:
+    """The operands of attention, and then its result's gradient."""
+    q, k = shapes[:2]
+    inputs = (*_signature(*shapes[:-1]).inputs, _QUERIES)
+    return Signature(inputs, (_QUERIES,), ((*q[:3], k[2]),), linear=((6,),))
 
 
 def _gradient_signature(*shapes: Any, shared_heads: bool = False, **_: Any) -> Signature:
@@ -121,17 +123,26 @@ def _by_runs(
     """The kernel's result for each run. Axes that a mask lacks are put in."""
     (q, k), positions = site.inputs[:2], site.input_boxes[0][2]
     diagonal = k.shape[2] - q.shape[2] + positions.start if causal else None
-    blocks = [b if b is None or b.ndim == 4 else b.reshape((1,) * (4 - b.ndim) + b.shape) for b in blocks]
-    if blocks[0].shape[1] * k.shape[1] == blocks[1].shape[1] * q.shape[1] > 0:
-        return [kernel(*blocks, scale=scale, diagonal=diagonal)]
-    results = []
-    for queries, keys in _runs(site):
-        cut = [
-            block if block is None or block.shape[1] == 1 else block[:, keys if index in (1, 2) else queries]
-            for index, block in enumerate(blocks)
-        ]
-        results.append(kernel(*cut, scale=scale, diagonal=diagonal))
-    return results
+    queries, keys, values, mask, key, threshold, *g = blocks
+    if mask is not None:
+        mask = mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
+    keep = None
+    if key is not None:
+        box = (*site.input_boxes[0][:3], range(k.shape[2]))
+        keep = kernels.Survivors(key, threshold, (*q.shape[:3], k.shape[2]), box)
+    if queries.shape[1] * k.shape[1] == keys.shape[1] * q.shape[1] > 0:
+        return [kernel(queries, keys, values, mask, keep, *g, scale=scale, diagonal=diagonal)]
+    return [
+        kernel(
+            *(queries[:, heads], keys[:, shared], values[:, shared]),
+            mask if mask is None or mask.shape[1] == 1 else mask[:, heads],
+            keep and keep.of_heads(heads),
+            *(block[:, heads] for block in g),
+            scale=scale,
+            diagonal=diagonal,
+        )
+        for heads, shared in _runs(site)
+    ]
 
 
 def _joined(runs: Sequence[Array], like: Array, site: Site, output: int = 0) -> Array:
@@ -151,7 +162,9 @@ def _joined(runs: Sequence[Array], like: Array, site: Site, output: int = 0) -> 
 
 
 def _forward_kernel(*blocks: Array, causal: bool, scale: float, site: Site) -> Array:
-    return _joined(_by_runs(kernels.attend, blocks, causal, scale, site), blocks[0], site)
+    # A fused kernel takes dropout's mask as an array, so it gets a band at a time.
+    kernel = kernels.attend if blocks[4] is None else partial(kernels.in_bands, kernels.attend)
+    return _joined(_by_runs(kernel, blocks, causal, scale, site), blocks[0], site)
 
 
 def _scores_gradient_kernel(*blocks: Array, causal: bool, scale: float, site: Site) -> Array:
@@ -159,7 +172,14 @@ def _scores_gradient_kernel(*blocks: Array, causal: bool, scale: float, site: Si
 
 
 def _gradient_kernel(*blocks: Array, causal: bool, scale: float, site: Site, **_: Any) -> list[Array]:
-    runs = _by_runs(kernels.attend_gradient, blocks, causal, scale, site)
+    kernel = kernels.attend_gradient
+    runs = _by_runs(
+        kernel if blocks[4] is None else partial(kernels.gradient_in_bands, kernel),
+        blocks,
+        causal,
+        scale,
+        site,
+    )
     return [_joined([run[output] for run in runs], blocks[0], site, output) for output in range(3)]
 
 
@@ -179,10 +199,11 @@ def _wide(q: Array, *_: Any, **__: Any) -> np.dtype:
 
 @dataclass(frozen=True, kw_only=True)
 class _Scoring(Cost):
-    """A kernel that takes so many matrix products, and holds so many blocks of scores at once."""
+    """A kernel that takes so many matrix products, and holds so many bands of scores at once."""
 
     products: int
     blocks: int
+    band: float = kernels.BAND_QUERIES
 
     def flops(self, inputs: Sequence[Shape], outputs: Sequence[Shape], signature: Signature) -> int:
         queries, keys = inputs[:2]
@@ -190,7 +211,7 @@ class _Scoring(Cost):
 
     def scratch_elements(self, inputs: Sequence[Shape]) -> int:
         queries, keys = inputs[:2]
-        return self.blocks * math.prod(queries[:3]) * keys[2]
+        return self.blocks * math.prod(queries[:2]) * int(min(queries[2], self.band)) * keys[2]
 
 
 _inputs_gradient = _Gradient(
@@ -207,7 +228,7 @@ _mask_gradient = Function(
     _scores_gradient_kernel,
     dtype=_wide,
     exchange=_fetch_heads,
-    cost=_Scoring(products=2, blocks=3),
+    cost=_Scoring(products=2, blocks=3, band=math.inf),
 )
 
 
@@ -217,6 +238,7 @@ def _gradient(g: DistTensor, out: Any, *inputs: Any, **attrs: Any) -> tuple[Any,
         *_inputs_gradient(*inputs, g, layout=layout, **attrs),
         lambda: _mask_gradient(*inputs, g, layout=layout, **attrs),
         None,
+        None,
     )
 
 
@@ -225,7 +247,7 @@ _attention = Function(
     _signature,
     _forward_kernel,
     gradient=_gradient,
-    saves=(0, 1, 2, 3, 4),
+    saves=(0, 1, 2, 3, 4, 5),
     dtype=like_first,
     exchange=_fetch_heads,
     cost=_Scoring(products=2, blocks=1, gathers=True),
@@ -266,9 +288,9 @@ def attention(
     elif not isinstance(scale, Real):
         raise ArgumentError(f"attention: scale is a number, not {scale!r}")
     if dropout == 0:
-        return _attention(q, k, v, mask, None, causal=bool(causal), scale=float(scale))
+        return _attention(q, k, v, mask, None, None, causal=bool(causal), scale=float(scale))
     check_dropout(dropout, rng, "attention")
     _check_shapes(q.shape, k.shape, v.shape)
-    layout = DistAttr.of(q.mesh, (*q.dist_attr.dims_mapping[:3], ()))
-    keep, factor = survivors(TensorSpec((*q.shape[:3], k.shape[2]), layout, bool, q.device), dropout, rng)
-    return astype(_attention(q, k, v, mask, keep, causal=bool(causal), scale=float(scale)) * factor, q.dtype)
+    draw = bernoulli_operands(rng, q, 1 - float(dropout))
+    kept = _attention(q, k, v, mask, *draw, causal=bool(causal), scale=float(scale))
+    return astype(kept * (1 / (1 - float(dropout)) if dropout < 1 else 0.0), q.dtype)
