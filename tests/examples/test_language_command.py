@@ -16,10 +16,8 @@ WORDS = [f"w{index}" for index in range(23)]
 TRAIN = ["finetune", "text.txt", "--length", "6", "--lr", "0.03"]
 
 
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    publish("gpt2", tmp_path)
+def write_tiny_model(folder):
+    publish("gpt2", folder)
     model = {"type": "WordLevel", "vocab": {word: at for at, word in enumerate(WORDS)}, "unk_token": "w0"}
     tokenizer = {
         "version": "1.0",
@@ -27,8 +25,14 @@ def run(tmp_path, monkeypatch, capsys):
         "pre_tokenizer": {"type": "Whitespace"},
         "model": model,
     }
-    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (tmp_path / "text.txt").write_text("\r\n".join(["w1 w2 w3"] * 20), encoding="utf-8-sig")
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "text.txt").write_text("\r\n".join(["w1 w2 w3"] * 20), encoding="utf-8-sig")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_tiny_model(tmp_path)
 
     def run(command, *arguments):
         monkeypatch.setattr(sys, "argv", ["gpt2", command, "--model", str(tmp_path), *arguments])

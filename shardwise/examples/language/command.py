@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import argparse
 import hashlib
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -128,20 +132,41 @@ def finetune(family: type[Decoder], options: argparse.Namespace) -> None:
 
     windows = np.lib.stride_tricks.sliding_window_view(ids, options.length + 1)
     steps = range(done + 1, options.steps + 1)
-    for step in tqdm(
-        steps, initial=done, total=max(done, options.steps), unit="step", disable=sw.rank() != 0
-    ):
-        # A batch depends on the step alone, so a resumed run sees the same ones.
-        starts = np.random.default_rng([options.seed, step]).integers(len(windows), size=options.batch)
-        loss = train_step(model, optimizer, windows[starts], micro_batches=options.micro_batches)
-        value = float(loss.numpy(everywhere=True))
-        if not np.isfinite(value):
-            fail(f"the loss is {value} at step {step}, and nothing more was saved; try a smaller --lr")
-        say(f"step {step:>5}  loss {value:.4f}")
-        # Saving after the first step shows at once if the folder cannot be written.
-        if path and (step in (1, options.steps) or step % options.save_every == 0):
-            save_run(path, model, optimizer, {"step": step, **data})
+    with noting_sigterm() if path else nullcontext(bool) as is_told_to_stop:
+        for step in tqdm(
+            steps, initial=done, total=max(done, options.steps), unit="step", disable=sw.rank() != 0
+        ):
+            # A batch depends on the step alone, so a resumed run sees the same ones.
+            starts = np.random.default_rng([options.seed, step]).integers(len(windows), size=options.batch)
+            loss = train_step(model, optimizer, windows[starts], micro_batches=options.micro_batches)
+            value = float(loss.numpy(everywhere=True))
+            if not np.isfinite(value):
+                fail(f"the loss is {value} at step {step}, and nothing more was saved; try a smaller --lr")
+            say(f"step {step:>5}  loss {value:.4f}")
+            stops = is_told_to_stop()
+            # Saving after the first step shows at once if the folder cannot be written.
+            if path and (stops or step in (1, options.steps) or step % options.save_every == 0):
+                save_run(path, model, optimizer, {"step": step, **data})
+            if stops and step < options.steps:
+                say(f"got SIGTERM, and saved step {step} in {path}; run the same command again to resume")
+                sys.exit(128 + signal.SIGTERM)
     say(f"the run is in {path}" if path else "nothing was saved; give --checkpoint FOLDER to keep the result")
+
+
+@contextmanager
+def noting_sigterm() -> Iterator[Callable[[], bool]]:
+    """A scheduler sends it before it kills a job. Gives a function that asks whether any rank has got it."""
+    got = np.zeros((), bool)
+
+    def has_any() -> bool:
+        # It reaches the ranks at different times, and all must stop after the same step.
+        return bool(sw.from_local(got.copy(), sw.init_mesh(), [sw.Partial("max")], shape=()))
+
+    earlier = signal.signal(signal.SIGTERM, lambda *_: got.fill(True))
+    try:
+        yield has_any
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
 
 
 def publish(family: type[Decoder], options: argparse.Namespace) -> None:
