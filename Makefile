@@ -21,18 +21,18 @@ export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo environments test test-all test-slow test-thresholds test-newest test-openmpi test-install test-gpu \
-	lint format bench bench-memory bench-gpu check-models clean
+	test-cupy test-slurm lint format bench bench-memory bench-gpu check-models clean
 
 demo: $(call needs,mpich)
 	$(PYTHON) -m shardwise run -n $(RANKS) -m shardwise.examples.word_vectors $(ARGS)
 
-environments: $(call needs,mpich examples dev) .venv-openmpi/.ready .venv-newest/.ready
+environments: $(call needs,mpich examples dev) .venv-cupy/.ready .venv-openmpi/.ready .venv-newest/.ready
 
 test: $(call needs,mpich examples dev)
 	$(PYTHON) -m pytest -q $(ARGS)
 
 # All that `make test` leaves out.
-test-all: test-slow test-thresholds test-newest
+test-all: test-cupy test-slow test-thresholds test-newest
 
 test-slow: $(call needs,mpich examples dev)
 	$(PYTHON) -m pytest -q -m slow $(ARGS)
@@ -45,9 +45,18 @@ test-newest: .venv-newest/.ready
 	.venv-newest/bin/python -m pytest -q tests/runtime tests/graph tests/op_table tests/nn tests/optim \
 		tests/kernels/test_blas.py tests/kernels/test_jit.py $(ARGS)
 
+# The real CuPy, with no GPU.
+test-cupy: .venv-cupy/.ready
+	SHARDWISE_TEST_GPU=dry .venv-cupy/bin/python -m pytest -q tests/real_cupy $(ARGS)
+
 # The two MPI wheels cannot share an environment.
 test-openmpi: .venv-openmpi/.ready
 	.venv-openmpi/bin/python -m pytest -q -m "" tests/comm tests/launch --ignore tests/comm/test_plan.py $(ARGS)
+
+# As root. It installs Debian's Slurm if need be, and runs a cluster of its own.
+test-slurm: $(call needs,mpich examples dev)
+	bash tests/slurm/install.sh
+	bash tests/slurm/cluster.sh $(PYTHON) -m pytest -q tests/slurm $(ARGS)
 
 test-install: $(call needs,dev)
 	PYTHON=$(PYTHON) bash .ci/check-install
@@ -80,7 +89,7 @@ bench-gpu: $(call needs,mpich $(CUDA))
 	$(PYTHON) benchmarks/gpu.py $(ARGS)
 
 clean:
-	rm -rf .venv .venv-openmpi .venv-newest build dist *.egg-info .*_cache
+	rm -rf .venv .venv-openmpi .venv-newest .venv-cupy build dist *.egg-info .*_cache
 
 $(VENV)/pyvenv.cfg:
 	$(BASE_PYTHON) -m venv $(VENV)
@@ -92,6 +101,11 @@ $(VENV)/.has-%: setup.cfg | $(VENV)/pyvenv.cfg
 .venv-openmpi/.ready: setup.cfg
 	$(BASE_PYTHON) -m venv .venv-openmpi
 	.venv-openmpi/bin/python -m $(INSTALL) . openmpi pytest
+	touch $@
+
+.venv-cupy/.ready: setup.cfg tests/real_cupy/requirements.txt
+	$(BASE_PYTHON) -m venv .venv-cupy
+	.venv-cupy/bin/python -m $(INSTALL) '.[mpich]' pytest --requirement tests/real_cupy/requirements.txt
 	touch $@
 
 .venv-newest/.ready: setup.cfg

@@ -128,6 +128,7 @@ def release_memory() -> None:
 
 
 _OWNERS = (_Buffer, type(None))
+_ALLOCATED_BY_CUPY = ("PooledMemory", "Memory", "MemoryAsync", "ManagedMemory")
 _HOLDER = [np.empty(0)]
 _SOLE = sys.getrefcount(_HOLDER[0])
 
@@ -142,7 +143,23 @@ def is_exclusive(holder: list[Array], index: int, other_owners: int = 0) -> bool
     flags, base = block.flags, [block.base]
     if not flags.c_contiguous or not getattr(flags, "writeable", True):
         return False
+    if not isinstance(block, np.ndarray) and not _owns_gpu_memory(block):
+        return False
     if base[0] is None:
         return True
     owns_memory = type(base[0]) is type(block) and type(base[0].base) in _OWNERS
     return owns_memory and sys.getrefcount(base[0]) == _SOLE + 1
+
+
+def _owns_gpu_memory(block: Array) -> bool:
+    """CuPy sets no `base` on an array from DLPack, `as_strided` or a pointer, so this asks the memory."""
+    pointers = [block.data] if block.base is None else [block.data, block.base.data]
+    memory = [getattr(pointers[0], "mem", None)]
+    distinct = len(set(map(id, pointers)))
+    # Each pointer is held by its arrays and as often by the list; the memory, by each pointer.
+    holders = _SOLE - 1 + 2 * len(pointers) // distinct
+    return (
+        type(memory[0]).__name__ in _ALLOCATED_BY_CUPY
+        and sys.getrefcount(memory[0]) == _SOLE + distinct
+        and all(sys.getrefcount(pointers[at]) == holders for at in range(len(pointers)))
+    )

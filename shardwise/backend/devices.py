@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -24,16 +25,21 @@ local_rank: Callable[[], int] = int
 
 
 def module_for(device: str) -> Any:
-    """NumPy or CuPy. The first request for CuPy also gives this rank its GPU."""
+    """NumPy or CuPy. A request for CuPy also gives the thread this rank's GPU."""
     if device == "cpu":
         return np
     if device != "cuda":
         raise LayoutError(f"device is 'cpu' or 'cuda', not {device!r}")
-    return _start_cupy()
+    cupy, gpu, thread = _start_cupy()
+    # CUDA's current device is a setting of each thread.
+    if not hasattr(thread, "has_gpu"):
+        gpu.use()
+        thread.has_gpu = True
+    return cupy
 
 
 @functools.cache
-def _start_cupy() -> Any:
+def _start_cupy() -> tuple[Any, Any, threading.local]:
     try:
         cupy = importlib.import_module("cupy")
     except ImportError as error:
@@ -50,12 +56,11 @@ def _start_cupy() -> Any:
             "CUDA_VISIBLE_DEVICES, ask the scheduler for a GPU, or use device='cpu'"
         ) from error
     # CUDA numbers only the GPUs in CUDA_VISIBLE_DEVICES, so this also suits one GPU handed to each task.
-    cupy.cuda.Device(local_rank() % count).use()
-    return cupy
+    return cupy, cupy.cuda.Device(local_rank() % count), threading.local()
 
 
 def cupy_major_version() -> int:
-    return int(_start_cupy().__version__.partition(".")[0])
+    return int(module_for("cuda").__version__.partition(".")[0])
 
 
 def require_device(device: str, dtype: np.dtype) -> None:
@@ -68,12 +73,17 @@ def require_device(device: str, dtype: np.dtype) -> None:
         raise DTypeError(f"{dtype} on a GPU needs CuPy 14 and NumPy 2.1.2; upgrade them, or use float16")
 
 
-def require_ufunc(device: str, ufunc: np.ufunc) -> None:
-    """CuPy finds its version of a ufunc by name, in these two modules."""
-    if device == "cpu" or hasattr(module_for(device), ufunc.__name__):
-        return
-    if not hasattr(importlib.import_module("cupyx.scipy.special"), ufunc.__name__):
-        raise LayoutError(f"CuPy has no {ufunc.__name__}; compute it on the host, after x.to('cpu')")
+def require_ufunc(device: str, ufunc: np.ufunc) -> Any:
+    """The device's version of a ufunc of NumPy's or SciPy's."""
+    if device == "cpu":
+        return ufunc
+    # SciPy's zeta wraps a ufunc named _zeta.
+    name = ufunc.__name__.removeprefix("_")
+    found = getattr(module_for(device), name, None)
+    found = found or getattr(importlib.import_module("cupyx.scipy.special"), name, None)
+    if found is None:
+        raise LayoutError(f"CuPy has no {name}; compute it on the host, after x.to('cpu')")
+    return found
 
 
 def device_of(array: object) -> str:
@@ -94,6 +104,7 @@ def to_device(array: Array, device: str) -> Array:
         return module_for(device).asarray(array)
     if device_of(array) == "cpu":
         return array
+    on_host = array.get()
     for check in deferred_checks:
         check()
-    return array.get()
+    return on_host

@@ -10,6 +10,7 @@ from shardwise.backend import devices
 from shardwise.backend.dtypes import as_dtype
 from shardwise.comm.gpu import choice, nccl
 from shardwise.comm.world import world
+from shardwise.errors import CommError
 from shardwise.kernels.cuda import rows
 from tests import strict_cupy
 
@@ -68,7 +69,7 @@ def transport(request, monkeypatch):
     monkeypatch.setenv(choice.VARIABLE, name)
     try:
         choice.choose(world().comm.allgather(choice._own_facts()))
-    except sw.CommError as error:
+    except CommError as error:
         pytest.skip(str(error))
     return name
 

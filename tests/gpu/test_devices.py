@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -109,9 +110,6 @@ def test_the_stand_in_is_strict(pretend):
         lambda: np.ones(3) + x,
         lambda: np.concatenate([x, np.ones(3)]),
         lambda: x.__setitem__(..., np.ones(3)),
-        lambda: x.take([0], mode="clip"),
-        lambda: np.add(x, x, where=True),
-        lambda: np.insert(x, 0, 1),
         lambda: x.flags.writeable,
         lambda: MPI.COMM_SELF.Bcast(x),
     ):
@@ -133,3 +131,13 @@ def test_operators_on_large_tensors_reuse_temporaries_on_the_device(cupy, mesh):
     assert_same(expression(*tensors), expression(*arrays))
     for tensor, array in zip(tensors, arrays, strict=True):
         assert_same(tensor, array)
+
+
+@pytest.mark.ranks(2)
+def test_every_thread_uses_the_ranks_gpu(pretend, mesh):
+    gpu = pretend(count=2)
+    x = sw.ones(3, mesh, device="cuda")
+    for op in (lambda: -x, lambda: x.cumsum(), lambda: sw.ones(3, mesh, device="cuda")):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(op).result()
+            assert thread.submit(lambda: gpu.number).result() == sw.rank()

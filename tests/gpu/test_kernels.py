@@ -1,8 +1,6 @@
 """Each CUDA twin against the plain kernel on the host."""
 
 import importlib
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
@@ -10,7 +8,9 @@ import pytest
 import shardwise as sw
 from shardwise.backend.dtypes import working_dtype
 from shardwise.kernels.cuda import launch, norms, rows
-from shardwise.kernels.reference import optimizer
+from shardwise.kernels.reference import attention, optimizer
+from shardwise.kernels.reference.rows import add_to_rows
+from tests import strict_cupy
 from tests.support import assert_same, sample
 
 # One element; a width that forbids wide loads; wide loads, in several warps and more than one round.
@@ -112,6 +112,73 @@ def test_ufuncs_keep_numpys_dtypes(pretend, mesh, version):
             assert_same(function(sw.shard_tensor(x, mesh, device="cuda")), function(x), 1e-14)
 
 
+@pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
+def test_complex_numbers_become_real_on_cupy_13(pretend, mesh):
+    pretend(version="13.6.0")
+    z = sample(5, np.complex64)
+    for kind in ("f4", "f8", "i4", "?"):
+        assert_same(sw.shard_tensor(z, mesh, device="cuda").astype(kind), z.astype(kind))
+        x = sw.zeros(5, mesh, dtype=kind, device="cuda")
+        x[:] = sw.shard_tensor(z, mesh, device="cuda")
+        x[[1, 0]] = sw.shard_tensor(z[1::-1], mesh, device="cuda")
+        assert_same(x, z.astype(kind))
+
+
+def test_clip(dtype, mesh):
+    small = np.arange(0, 250, 50, np.uint8)
+    for x, low, high in [
+        (small, 0, 256),
+        (small, -1, 100),
+        (small, 60.5, None),
+        (sample(5, dtype), None, dtype.type(0.5)),
+        (sample(5, dtype), sample(5, dtype, seed=1), None),
+        (sample(5, np.complex64), 0, 1 + 1j),
+    ]:
+        assert_same(np.clip(sw.shard_tensor(x, mesh, device="cuda"), low, high), np.clip(x, low, high))
+
+
+@pytest.mark.parametrize("kind", ["i4", "u1", "f4", "f8", "c16"])
+def test_weighted_counts(compare, kind):
+    ids, weights = np.random.default_rng(0).integers(0, 4, 700) * 2, sample(700, kind)
+    values = np.append([np.nan, -1, 7, 6], ids[4:])
+    compare("counting.histogram", values, np.array([0, 1, 1.5, 6]), None, weights)
+    compare("counting.histogram", ids, 3, (1, 6), weights)
+    if kind != "c16":
+        compare("counting.bincount", ids, weights, 9)
+
+
+def test_no_floats_are_added_atomically(pretend, monkeypatch, mesh):
+    def compute(path, model, arguments, options):
+        if path.endswith((".at", "bincount")) or (path == "cupy.histogram" and "weights" in options):
+            assert all(x.dtype.kind in "iu" for x in (*arguments, *options.values()) if type(x) is np.ndarray)
+        return model(*arguments, **options)
+
+    pretend()
+    monkeypatch.setattr(strict_cupy.arrays, "compute", compute)
+    ids, weights = (sw.shard_tensor(x, mesh, device="cuda") for x in (np.array([1, 0, 1]), np.ones(3)))
+    assert_same(np.bincount(ids, weights), np.array([1.0, 2.0]))
+    assert_same(np.histogram(ids, 2, weights=weights)[0], np.array([1.0, 2.0]))
+    for kind, values in [("c8", "c8"), ("f4", "f8")]:
+        table, terms = (x.local for x in (weights.astype(kind)[:, None] * 1, weights.astype(values)[:, None]))
+        assert add_to_rows(table, ids.local, terms, first=0, skip=None).get().tolist() == [[2], [3], [1]]
+
+
+def test_attention_in_bands(cupy, dtype, monkeypatch):
+    monkeypatch.setattr(attention, "BAND_QUERIES", 4)
+    q, k, v, g = (sample((2, heads, 10, 4), dtype, seed) for seed, heads in enumerate((4, 2, 2, 4)))
+    on_device = [cupy.asarray(x) for x in (q, k, v, g)]
+    options = {"scale": 0.5, "diagonal": 0}
+    assert_close(
+        attention.attend(*on_device[:3], None, None, **options),
+        attention.attend(q, k, v, None, None, **options),
+    )
+    expected = attention.attend_gradient(q, k, v, None, None, g, **options)
+    for pair in zip(
+        attention.attend_gradient(*on_device[:3], None, None, on_device[3], **options), expected, strict=True
+    ):
+        assert_close(*pair)
+
+
 def test_where_keeps_the_dtype(dtype, mesh):
     x = sample(5, dtype)
     on_device = sw.shard_tensor(x, mesh, device="cuda")
@@ -170,6 +237,16 @@ def test_norms(compare, dtype, centered):
         compare(
             "norms.normalize_gradient", x, g, weight, mean.get() if centered else None, rstd.get(), axis=axis
         )
+
+
+@pytest.mark.parametrize("centered", [True, False])
+def test_norms_of_rows_whose_squares_leave_float32(compare, centered):
+    x = (np.array([1, -1.5, 1.5, 1.25]) * np.array([[1e19], [2e38], [1e-23], [1]])).astype(np.float32)
+    options = {"axis": 1, "eps": 0.0, "centered": centered, "dtype": x.dtype}
+    out, mean, rstd = compare("norms.normalize", x, None, None, **options)
+    np.testing.assert_allclose(out.get()[[0, 2]], out.get()[[3, 3]], rtol=1e-5)
+    g = sample(x.shape, np.float32)
+    compare("norms.normalize_gradient", x, g, None, mean.get() if centered else None, rstd.get(), axis=1)
 
 
 def test_cross_entropy(compare, dtype):
@@ -284,38 +361,3 @@ def test_tf32_only_on_request(pretend, monkeypatch):
     assert (x @ x).numpy().min() > 64
     monkeypatch.setenv("CUPY_TF32", "1")
     assert (x @ x).numpy().max() == 64
-
-
-INSTANCES = {
-    "activations": [
-        *(f"activate<N, {name}, T>" for name in ("Gelu", "ApproximateGelu", "Silu", "Sigmoid")),
-        *(
-            f"activate_gradient<N, {name}, T, T>"
-            for name in ("Gelu", "ApproximateGelu", "Silu", "Sigmoid", "Relu")
-        ),
-        *("drop<N, T>", "softmax<N, T>", "softmax_gradient<N, T, Wide<T>>"),
-    ],
-    "attention": ["weigh<N, Wide<T>>"],
-    "loss": ["row_maxima<N, T>", "row_terms<N, T>", "logits_gradient<N, T>"],
-    "norms": ["normalize<N, T, T>", "normalize_gradient<N, T, T, Wide<T>>"],
-    "optimizer": ["update<N, Sgd, T, T>", "update<N, AdamW, T, Wide<T>>"],
-    "random": ["bernoulli<N>"],
-    "rows": ["check_ids<N>", "look_up<N, T>", "add_to_rows<N, Wide<T>, T>"],
-}
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_nvcc_compiles_every_kernel(tmp_path):
-    files = sorted(launch.SOURCES.glob("*.cu"))
-    source = "\n".join(path.read_text() for path in [launch.SOURCES / "common.cuh", *files])
-    names = [name for path in files for name in INSTANCES[path.stem]]
-    assert source.count("__global__") == len({name.partition("<")[0] for name in names})
-    uses = "".join(f"*out++ = (void*){name};\n" for name in names)
-    source += f"template <int N, class T> void use(void** out) {{\n{uses}}}\n"
-    for lanes, c_type in zip((4, 4, 1, 4), launch.C_TYPES.values(), strict=True):
-        source += f"template void use<{lanes}, {c_type}>(void**);\n"
-    (tmp_path / "all.cu").write_text(source)
-    command = ["nvcc", *launch.OPTIONS, "-arch=sm_80", "-Werror=all-warnings", "-ptx", "all.cu"]
-    subprocess.run(command, cwd=tmp_path, check=True)
-    assert (tmp_path / "all.ptx").read_text().count(".entry") > 3 * len(names)

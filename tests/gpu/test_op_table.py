@@ -1,16 +1,12 @@
 """Every row of the op table, with its gradients, on the device."""
 
+import numpy as np
 import pytest
 
 import shardwise as sw
 from tests.gpu.conftest import REAL
 from tests.op_table.harness import all_rows, check_row
-
-# These, or their gradients, may be refused with a message that says so. Newer versions of CuPy have some.
-NOT_IN_CUPY = {
-    *(f"ufuncs: {name}" for name in ("bitwise_count", "spacing")),
-    *(f"ufuncs: scipy {name}" for name in ("erfi", "dawsn", "psi", "j1", "i1", "jv", "yv", "iv", "kv")),
-}
+from tests.real_cupy.rows import is_refusal
 
 
 @pytest.mark.slow
@@ -21,5 +17,5 @@ def test_row(name, cupy):
     try:
         check_row(all_rows()[name], [mesh], device="cuda", limit=4 if REAL else 2)
     except sw.ShardwiseError as error:
-        if name not in NOT_IN_CUPY or not str(error).startswith("CuPy has no "):
+        if not is_refusal(name, np.dtype(float), error):
             raise

@@ -14,7 +14,12 @@ from shardwise import Partial, Replicate, Shard
 from shardwise.backend import devices
 from shardwise.comm.gpu import choice, through_mpi
 from shardwise.comm.transport import describe
+from shardwise.comm.world import world
+from shardwise.errors import CommError
+from shardwise.launch.doctor import check_gpus
+from tests import strict_cupy
 from tests.gpu.conftest import REAL
+from tests.launch.jobs import run, with_shardwise
 from tests.support import all_layouts, assert_same, distribute, sample, world_meshes
 
 REDUCERS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -58,8 +63,56 @@ def test_every_dtype_reduces_as_numpy_does(transport, mesh):
 
 @pytest.mark.ranks(3)
 def test_16_bit_terms_add_up_in_float32(transport, mesh):
-    terms = np.array([[2048] * 6, [1] * 6, [1] * 6], np.float16)
-    assert from_terms(terms, mesh).numpy().tolist() == [2050] * 6
+    terms = np.array([np.arange(2048, 2060, 2), [1] * 6, [1] * 6], np.float16)
+    for target in (Replicate(), Shard(0)):
+        assert from_terms(terms, mesh).reshard([target]).numpy().tolist() == list(range(2050, 2062, 2))
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(("setting", "total"), [("", 258), ("float32", 258), ("16bit", 256)])
+def test_bfloat16_sums_use_nccls_reductions(pretend, mesh, monkeypatch, setting, total):
+    gpu = pretend(count=3)
+    monkeypatch.setenv(choice.REDUCE_VARIABLE, setting)
+    terms = np.array([[256] * 6, [1] * 6, [1] * 6], sw.bfloat16)
+    from_terms(terms, mesh).numpy()
+    for target, call in [(Replicate(), "allReduce"), (Shard(0), "reduceScatter")]:
+        gpu.calls.clear()
+        gpu.waits.clear()
+        y = from_terms(terms, mesh).reshard([target])
+        assert (gpu.calls, gpu.waits) == ({call: 1}, [])
+        assert_same(y, np.full(6, total, sw.bfloat16), 0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("call", "ranks"), [("get_unique_id", [0]), ("init", [0, 1]), ("allReduce", [1])])
+def test_where_nccl_fails_to_start_all_take_the_next_transport(pretend, mesh, monkeypatch, call, ranks):
+    gpu, said = pretend(count=2), []
+    gpu.nccl_fails_in = call if sw.rank() in ranks else None
+    monkeypatch.setattr(world().watch, "say", said.append)
+    assert from_terms([1.0, 2.0], mesh).item() == 3
+    assert [type(chosen).__name__ for chosen in choice._transports.values()] == ["StagedTransport"]
+    assert ("UNHANDLED_CUDA_ERROR" in str(said)) == (sw.rank() in ranks)
+    assert ("not --gpus-per-task" in str(said)) == (sw.rank() == 0)
+    choice._transports.clear()
+    monkeypatch.setenv(choice.VARIABLE, "nccl")
+    with pytest.raises(CommError, match=r"fails to start.*not --gpus-per-task"):
+        from_terms([1.0, 2.0], mesh).item()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(REAL, reason="needs the stand-in for CuPy")
+@pytest.mark.parametrize(
+    ("fault", "complaint"),
+    [
+        ("start", "timeout: rank 0 waited 2 s for NCCL to start"),
+        ("stream", "timeout: the GPU of rank 1 waited 2 s for NCCL's all_gather"),
+        ("stream, no abort", "CommError: timeout: the GPU of rank 1"),
+    ],
+)
+def test_the_timeout_covers_nccl(request, fault, complaint):
+    status, output = run(with_shardwise(2, "-m", "tests.gpu.stalling_job", fault), request.config.rootpath)
+    assert status != 0
+    assert complaint in output
 
 
 @pytest.mark.ranks(2)
@@ -150,3 +203,29 @@ def test_describe(pretend):
     assert (facts["GPU transport"], facts["GPU transport on a shared GPU"]) == ("nccl", "staged")
     pretend(count=0)
     assert "CuPy finds none" in describe()["GPU"]
+
+
+@pytest.mark.ranks(2)
+def test_doctor_tries_each_ranks_gpu(pretend, mesh, monkeypatch, capsys):
+    def check():
+        passed = check_gpus(mesh)
+        return passed, " ".join(world().comm.bcast(capsys.readouterr().out).split())
+
+    def missing(*_):
+        raise ImportError("libcublas.so.12: cannot open shared object file")
+
+    pretend(count=0)
+    assert check() == (True, "")
+    pretend(count=2)
+    assert check() == (
+        True,
+        " ".join(f"GPU {x}: ranks 0, 1: passed" for x in ("kernel", "product", "transfer")),
+    )
+    if sw.rank() == 1:
+        monkeypatch.setattr(strict_cupy.cublas, "gemmEx", missing)
+    passed, said = check()
+    assert not passed
+    assert (
+        "rank 0: passed GPU product: rank 1: FAILED; it needs cuBLAS; install shardwise with the extra"
+        in said
+    )

@@ -8,6 +8,8 @@ import pytest
 
 from tests.launch.jobs import SHARDWISE, run
 
+pytestmark = pytest.mark.slow
+
 # Everything inside ends with the first process, and has no route to this machine's own network.
 ISOLATED = ["unshare", "--map-root-user", "--net", "--uts", "--pid", "--kill-child", "--mount-proc"]
 
@@ -43,7 +45,6 @@ def run_on_two_hosts(folder, *program, **variables):
     return status, output
 
 
-@pytest.mark.slow
 def test_all_hosts_get_the_environment_but_keep_the_gpus_that_a_scheduler_gave_them(tmp_path):
     names = [
         "CUPY_TF32",

@@ -1,8 +1,8 @@
-"""A stand-in for CuPy, so that the GPU code runs in tests on a machine without one.
+"""A stand-in for CuPy that computes values, so that the GPU code runs in tests on a machine without one.
 
-Its arrays refuse to mix with host arrays, to convert implicitly and to be handed to MPI. It has only the
-functions and keywords that CuPy 13 and 14 share (api.txt), and it counts the times that the host waits. CUDA
-source really runs, on the CPU (emulator.py). It says nothing of speed, nor of faults in NVIDIA's libraries.
+Its arrays are NumPy's inside, but refuse to mix with host arrays and to be handed to MPI. CUDA source really
+runs, on the CPU (emulator.py). It has all of NumPy's functions and keywords: which of them CuPy has is for
+tests/real_cupy to show.
 """
 
 import contextlib
@@ -13,8 +13,15 @@ import types
 import numpy as np
 
 from tests.strict_cupy import arrays, cublas, emulator, nccl
-from tests.strict_cupy.record_api import MODULES
 from tests.strict_cupy.state import gpu
+
+MODELS = {
+    "cupy": "numpy",
+    "cupy.linalg": "numpy.linalg",
+    "cupy.fft": "numpy.fft",
+    "cupy.lib.stride_tricks": "numpy.lib.stride_tricks",
+    "cupyx.scipy.special": "scipy.special",
+}
 
 
 class CUDARuntimeError(RuntimeError):
@@ -27,8 +34,15 @@ class Device:
         self.pci_bus_id = f"0000:{self.id:02X}:00.0"
 
     def use(self):
-        assert 0 <= self.id < gpu.count, "cudaErrorInvalidDevice"
-        gpu.number = self.id
+        gpu.thread.number = self.id
+
+
+class Event:
+    def __init__(self, disable_timing=False):
+        self.done = False
+
+    def record(self):
+        self.done = not gpu.is_stalled
 
 
 def _device_count():
@@ -59,24 +73,22 @@ def _modules():
                 module(parent, **{name: found[path]})
         vars(found[path]).update(members)
 
-    for path, (kind, *details) in arrays.API.items():
-        owner, _, name = path.rpartition(".")
-        if (
-            owner not in MODULES
-            or (member := getattr(importlib.import_module(MODULES[owner]), name, None)) is None
-        ):
-            continue
-        if kind == "ufunc" and isinstance(member, np.ufunc):
-            member = arrays.ufunc(member, details)
-        elif kind != "same":
-            member = arrays.function(name, member, details if kind == "function" else ["*", "out"])
-        module(owner, **{name: member})
+    for owner, model in MODELS.items():
+        for name, member in vars(importlib.import_module(model)).items():
+            if name.startswith("_") or isinstance(member, types.ModuleType):
+                continue
+            if isinstance(member, np.ufunc):
+                member = arrays.ufunc(f"{owner}.{name}", member)
+            elif callable(member) and not isinstance(member, type):
+                member = arrays.function(f"{owner}.{name}", member)
+            module(owner, **{name: member})
     stream = types.SimpleNamespace(ptr=nccl.STREAM, synchronize=lambda: gpu.synchronize())
     module("cupy", ndarray=arrays.ndarray, ufunc=arrays.ufunc, RawModule=emulator.RawModule)
     module("cupyx", errstate=_errstate)
     module(
         "cupy.cuda",
         Device=Device,
+        Event=Event,
         nccl=nccl,
         cublas=cublas,
         get_current_stream=lambda: stream,
@@ -92,13 +104,13 @@ def _modules():
     return found
 
 
-_MODULES = _modules()
+MODULES = _modules()
 
 
 def install(monkeypatch, **machine):
     """Be CuPy for one test, on a machine with the properties that `state.Gpu` takes."""
     gpu.__init__(**machine)
-    _MODULES["cupy"].__version__ = gpu.version
-    for path, module in _MODULES.items():
+    MODULES["cupy"].__version__ = gpu.version
+    for path, module in MODULES.items():
         monkeypatch.setitem(sys.modules, path, module)
     return gpu

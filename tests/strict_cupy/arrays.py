@@ -1,31 +1,33 @@
-"""An array that computes with NumPy, and refuses whatever CuPy refuses."""
+"""An array that computes with NumPy, but keeps apart from the host as CuPy's does."""
 
 import functools
 import operator
 import sys
 import types
-from pathlib import Path
 
 import numpy as np
 
 from tests.strict_cupy.state import gpu
-
-API = {
-    name: rest for name, *rest in map(str.split, Path(__file__).with_name("api.txt").read_text().splitlines())
-}
 
 # The shape of the result depends on the values, so the host has to wait for them.
 _WAITING = {"nonzero", "flatnonzero", "argwhere", "unique", "bincount", "compress", "extract", "histogram"}
 _WAITING |= {"item", "tolist", "tobytes"}
 _TAKING_HOST_DATA = {"asarray", "array", "asanyarray", "result_type", "can_cast", "take", "fill", "full"}
 _VIEWS = {"reshape", "view", "transpose", "swapaxes", "squeeze", "broadcast_to", "moveaxis", "expand_dims"}
-_NO_BFLOAT16 = {"matmul", "dot", "tensordot", "einsum", "inner", "sort", "argsort", "lexsort", "unique"}
 _SCALARS = (bool, int, float, complex, np.generic)
-_SCATTERABLE = {"add": "ilqILQefd", "maximum": "ilqILQfd", "minimum": "ilqILQfd"}
+
+
+def compute(path, model, arguments, options):
+    """Every call ends here, with host arrays for ours. tests/real_cupy repeats it on the real CuPy."""
+    return model(*arguments, **options)
+
+
+class Memory:
+    pass
 
 
 class ndarray:
-    __slots__ = ("_host", "base")
+    __slots__ = ("_host", "base", "data")
     __array_priority__ = 100
     __hash__ = None
 
@@ -33,6 +35,8 @@ class ndarray:
         if host.dtype.char not in "?bBhHiIlLqQefdFD" + "E" * (not gpu.version.startswith("13")):
             raise ValueError(f"Unsupported dtype {host.dtype}")
         self._host, self.base = host, base
+        memory = Memory() if base is None else base.data.mem
+        self.data = types.SimpleNamespace(ptr=host.ctypes.data if host.size else 0, mem=memory)
 
     shape, dtype, ndim, size, nbytes, itemsize, strides = (
         property(operator.attrgetter(f"_host.{name}"))
@@ -40,7 +44,6 @@ class ndarray:
     )
     T = property(lambda self: self.transpose())
     device = property(lambda self: types.SimpleNamespace(id=gpu.number))
-    data = property(lambda self: types.SimpleNamespace(ptr=self._host.ctypes.data if self.size else 0))
     real = property(
         lambda self: _wrap(self._host.real, [self]), lambda self, v: self.real.__setitem__(..., v)
     )
@@ -76,13 +79,15 @@ class ndarray:
         gpu.copies_in_flight.append((self._host, arr))
 
     def __getitem__(self, index):
-        found = self._host[_index(self, index)]
+        found = compute("cupy.ndarray.__getitem__", operator.getitem, (self._host, _index(self, index)), {})
         return _wrap(found, [self])
 
     def __setitem__(self, index, value):
         index = _index(self, index)
         if isinstance(value, ndarray):
             value = value._host
+            drops_imaginary = value.dtype.kind == "c" and self.dtype.kind not in "bc"
+            assert not (drops_imaginary and gpu.version.startswith("13")), "CuPy 13 cannot compile this copy"
         elif np.ndim(value) and not any(isinstance(part, np.ndarray) for part in index):
             raise ValueError("non-scalar numpy.ndarray cannot be used for fill")
         if (
@@ -94,7 +99,7 @@ class ndarray:
             value = np.broadcast_to(value, self._host[index].shape)[::-1]
             index = tuple(part[::-1] for part in index[:-1])
         with np.errstate(all="ignore"):
-            self._host[index] = value
+            compute("cupy.ndarray.__setitem__", operator.setitem, (self._host, index, value), {})
         gpu.busy = True
 
     def __len__(self):
@@ -189,19 +194,18 @@ def _unwrap(value, inputs, takes_host_data):
     return value
 
 
-def _run(name, function, arguments, options):
+def _run(path, model, arguments, options):
+    name = path.rpartition(".")[2]
     inputs, lenient = [], name in _TAKING_HOST_DATA
     arguments = _unwrap(arguments, inputs, lenient)
     options = {key: _unwrap(value, inputs, lenient) for key, value in options.items()}
-    if name in _NO_BFLOAT16 and {given.dtype.char for given in inputs} == {"E"}:
-        raise TypeError(f"CuPy's {name} does not take bfloat16")
     if name in ("sort", "argsort"):
-        options["kind"] = "stable"
+        model = functools.partial(model, kind="stable")
     if name in _WAITING or (name == "where" and len(arguments) == 1):
         gpu.synchronize(name)
     with np.errstate(all="ignore"):
         try:
-            result = function(*arguments, **options)
+            result = compute(path, model, arguments, options)
         except np.linalg.LinAlgError as error:
             assert gpu.linalg_raises, f"CuPy returns garbage here, except under cupyx.errstate: {error}"
             raise
@@ -209,68 +213,34 @@ def _run(name, function, arguments, options):
         result.ravel("K").view(np.uint8)[...] = 0xFF
     if name in ("asarray", "array", "asanyarray") and not inputs:
         result = result.copy()
-    if name == "where" and getattr(result, "dtype", np.dtype(int)).char == "E":
-        # It has no loop for bfloat16, and takes the next wider one.
-        result = result.astype(np.float32)
     if name == "count_nonzero":
         result = np.asarray(result)
     gpu.busy |= name not in _VIEWS
     return _wrap(result, inputs)
 
 
-def function(name, model, parameters, skipped=0):
-    """`model`, for device arrays and the `parameters` that CuPy's version has."""
-
+def function(path, model):
     def call(*arguments, **options):
-        unknown = [] if "**" in parameters else [key for key in options if key not in parameters]
-        if unknown or ("*" not in parameters and len(arguments) - skipped > len(parameters)):
-            raise TypeError(f"CuPy's {name} takes {parameters}, but got {len(arguments)} and {list(options)}")
-        return _run(name, model, arguments, options)
+        return _run(path, model, arguments, options)
 
-    call.__name__ = name
+    call.__name__ = path.rpartition(".")[2]
     return call
 
 
 class ufunc:
-    def __init__(self, model, loops):
-        self.model, self.types, self.__name__ = model, loops, model.__name__
+    def __init__(self, path, model):
+        self.path, self.model, self.__name__ = path, model, model.__name__
         self.nin, self.nout = model.nin, model.nout
+        for name in ("reduce", "accumulate", "reduceat", "outer"):
+            setattr(self, name, function(f"{path}.{name}", getattr(model, name)))
 
     def __call__(self, *arguments, **options):
-        if unknown := set(options) - {"out", "dtype", "casting"}:
-            raise TypeError(f"Wrong arguments {unknown}")
-        for argument in arguments:
-            if not isinstance(argument, (ndarray, *_SCALARS)):
-                raise TypeError(f"Unsupported type {type(argument)}")
-        operands = (x.dtype if isinstance(x, ndarray) else x for x in arguments[: self.nin])
-        if any(getattr(x, "kind", "") == "c" for x in operands) and not any("D" in t for t in self.types):
-            raise TypeError(f"Wrong type of arguments for cupy_{self.__name__}")
         if gpu.version.startswith("13") and "dtype" not in options:
             arguments = _promoted_by_value(arguments)
-        return _run(self.__name__, self.model, arguments, options)
-
-    def _only_for(self, method, *names):
-        if self.__name__ not in names:
-            raise NotImplementedError(f"`cupy_{self.__name__}.{method}` is not supported yet")
-        return getattr(self.model, method)
-
-    def reduce(self, array, axis=0, dtype=None, out=None, keepdims=False):
-        return _run("", self._only_for("reduce", "add", "multiply"), (array, axis, dtype, out, keepdims), {})
-
-    def accumulate(self, array, axis=0, dtype=None, out=None):
-        return _run("", self._only_for("accumulate", "add", "multiply"), (array, axis, dtype, out), {})
-
-    def reduceat(self, array, indices, axis=0):
-        return _run("", self._only_for("reduceat", "add"), (array, indices, axis), {})
-
-    def outer(self, first, second):
-        return _run("", self.model.outer, (first, second), {})
+        return _run(self.path, self.model, arguments, options)
 
     def at(self, a, indices, b=None):
-        at = self._only_for("at", *_SCATTERABLE)
-        if a.dtype.char not in _SCATTERABLE[self.__name__]:
-            raise TypeError(f"cupy.{self.__name__}.at does not support {a.dtype}")
-        at(a._host, _index(a, indices), _unwrap(b, [], True))
+        compute(f"{self.path}.at", self.model.at, (a._host, _index(a, indices), _unwrap(b, [], True)), {})
         gpu.busy = True
 
 
@@ -316,9 +286,9 @@ for _table, _orders in ((_BINARY, ("", "r", "i")), (_COMPARISONS, ("",))):
         for _order in _orders:
             setattr(ndarray, f"__{_order}{_symbol}__", _operator(_name, _order))
 for _symbol in ("neg", "pos", "abs", "invert"):
-    setattr(ndarray, f"__{_symbol}__", function(_symbol, getattr(operator, _symbol), ["x"]))
+    setattr(ndarray, f"__{_symbol}__", function(f"cupy.ndarray.__{_symbol}__", getattr(operator, _symbol)))
 for _kind in (bool, int, float, complex):
     setattr(ndarray, f"__{_kind.__name__}__", functools.partialmethod(lambda a, k: _convert(k, a), _kind))
-for _path, (_, *_parameters) in API.items():
-    if (_name := _path.removeprefix("cupy.ndarray.")) != _path:
-        setattr(ndarray, _name, function(_name, getattr(np.ndarray, _name), _parameters, skipped=1))
+for _name, _method in vars(np.ndarray).items():
+    if callable(_method) and not _name.startswith("_") and _name != "setflags":
+        setattr(ndarray, _name, function(f"cupy.ndarray.{_name}", _method))

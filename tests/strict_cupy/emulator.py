@@ -21,9 +21,6 @@ FLAGS = ["-std=c++17", "-shared", "-fPIC", "-fsanitize=alignment", "-fsanitize-u
 _KINDS = {"b": 100, "i": 200, "f": 300, "V": 400}
 _POINTER = 1000
 
-instances = {}
-"""The source of every kernel that has been asked for, by name."""
-
 
 @functools.cache
 def _library(source, *flags):
@@ -58,7 +55,6 @@ class RawModule:
 
     def get_function(self, name):
         assert name in self.names
-        instances[name] = self.code
         fibers = _library((NATIVE / "fibers.cpp").read_text(), "-O1")
         library = _library(f"{self.code}\nEXPORT({name})", fibers._name, "-nodefaultlibs", "-lm", "-lgcc")
         library.parameters.restype, library.launch.restype = ctypes.POINTER(ctypes.c_int), ctypes.c_char_p

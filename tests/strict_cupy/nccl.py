@@ -26,6 +26,15 @@ def __getattr__(name):
     raise AttributeError(name)
 
 
+class NcclError(RuntimeError):
+    pass
+
+
+def _may_fail(name):
+    if gpu.nccl_fails_in == name:
+        raise NcclError("NCCL_ERROR_UNHANDLED_CUDA_ERROR: unhandled cuda error")
+
+
 def get_version():
     return 22703
 
@@ -33,6 +42,7 @@ def get_version():
 def get_unique_id():
     """Names the rank that listens for the others. Half of the values do not fit a signed char."""
     global _made
+    _may_fail("get_unique_id")
     _made += 1
     raw = bytes([MPI.COMM_WORLD.rank, _made % 256, *range(130, 256)])
     return tuple(np.frombuffer(raw, np.int8).tolist()) if gpu.version.startswith("13") else raw
@@ -82,6 +92,10 @@ class NcclCommunicator:
         assert len(set(gpus)) == ndev, "Duplicate GPU detected"
         self._comm = world.Create_group(world.group.Incl(ranks))
         gpu.calls["ncclCommInitRank"] += 1
+        _may_fail("init")
+
+    def abort(self):
+        gpu.calls["abort"] += 1
 
     def _enter(self, name, stream):
         assert stream == STREAM, "not on the compute stream"
@@ -94,6 +108,7 @@ class NcclCommunicator:
             *self._comm.allgather(((name, data.size, data.dtype, arguments), data)), strict=True
         )
         assert len(set(calls)) == 1, f"ranks are in different collectives: {calls}"
+        _may_fail(name)
         return blocks
 
     def _reduced(self, name, data, op, stream):

@@ -1,6 +1,7 @@
 """What the pretend GPU has done, for tests to look at."""
 
 import collections
+import threading
 
 
 class Gpu:
@@ -11,7 +12,11 @@ class Gpu:
             nccl,
             mpi_reads_device,
         )
-        self.number = 0
+        self.thread = threading.local()
+        self.is_stalled = False
+        """Whether work that is queued from now on never ends."""
+        self.nccl_fails_in = None
+        """The name of a call of NCCL's that returns an error."""
         self.busy = False
         """Whether work was queued since the host last waited."""
         self.copies_in_flight = []
@@ -20,6 +25,11 @@ class Gpu:
         self.calls = collections.Counter()
         """Of hand-written kernels, cuBLAS and NCCL, by name."""
         self.linalg_raises = False
+
+    @property
+    def number(self):
+        """Of the current thread's GPU."""
+        return getattr(self.thread, "number", 0)
 
     def synchronize(self, cause="synchronize"):
         for target, data in self.copies_in_flight:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from shardwise.backend.devices import module_for
-from shardwise.comm.gpu.nccl import NcclTransport, load_nccl
+from shardwise.comm.diagnosis import name_ranks
+from shardwise.comm.gpu.nccl import START_ADVICE, NcclTransport, load_nccl
 from shardwise.comm.gpu.through_mpi import CudaAwareTransport, StagedTransport, mpi_is_cuda_aware
 from shardwise.comm.mpi_transport import mpi_transport
 from shardwise.comm.plan import Step
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 VARIABLE = "SHARDWISE_GPU_TRANSPORT"
 SETTINGS = ("auto", "nccl", "mpi", "staged")
+REDUCE_VARIABLE = "SHARDWISE_NCCL_REDUCE"
+REDUCE_SETTINGS = ("float32", "16bit")
 # Each NCCL communicator holds buffers on the GPU. Further groups use the next best transport.
 COMMUNICATOR_LIMIT = 32
 
@@ -32,6 +35,7 @@ class Facts(NamedTuple):
     """What one rank brings to the choice, as integers that can be sent."""
 
     setting: int
+    reduce_setting: int
     gpu: int
     """Equal on ranks that share a GPU."""
     has_nccl: int
@@ -41,20 +45,33 @@ class Facts(NamedTuple):
 
 def gpu_transport(step: Step) -> Transport:
     if step.group not in _transports:
-        name = choose(_pooled_facts(step))
-        if name == "nccl":
-            _transports[step.group] = NcclTransport(step)
-        else:
-            _transports[step.group] = CudaAwareTransport() if name == "mpi" else StagedTransport()
+        _transports[step.group] = _start(step, _pooled_facts(step))
     return _transports[step.group]
 
 
-def choose(group: Sequence[Facts]) -> str:
+def _start(step: Step, group: Sequence[Facts]) -> Transport:
+    name = choose(group)
+    if name == "nccl":
+        nccl = NcclTransport(step.group, widens=REDUCE_SETTINGS[group[0].reduce_setting] == "float32")
+        if nccl.start(step):
+            return nccl
+        name = choose(group, nccl_failed=True)
+        if step.rank == step.group[0]:
+            world().watch.say(
+                f"shardwise: NCCL does not work for {name_ranks(step.group)}, so they use the slower "
+                f"transport {name!r}. {START_ADVICE}"
+            )
+    return CudaAwareTransport() if name == "mpi" else StagedTransport()
+
+
+def choose(group: Sequence[Facts], nccl_failed: bool = False) -> str:
     """The transport that was asked for, or the best that all of the group can use."""
     asked = sorted({SETTINGS[rank.setting] for rank in group})
     if len(asked) > 1:
         raise CommError(f"{VARIABLE} differs between ranks ({', '.join(asked)}); set it alike on all")
-    obstacles = _obstacles(group)
+    if len({rank.reduce_setting for rank in group}) > 1:
+        raise CommError(f"{REDUCE_VARIABLE} differs between ranks; set it alike on all")
+    obstacles = _obstacles(group) | ({"nccl": f"it fails to start. {START_ADVICE}"} if nccl_failed else {})
     if asked == ["auto"]:
         return next(name for name in SETTINGS[1:] if name not in obstacles)
     if asked[0] in obstacles:
@@ -75,14 +92,20 @@ def _obstacles(group: Sequence[Facts]) -> dict[str, str]:
     return found
 
 
+def _setting(variable: str, choices: Sequence[str]) -> int:
+    setting = os.environ.get(variable) or choices[0]
+    if setting not in choices:
+        raise ArgumentError(f"{variable} is one of {', '.join(choices)}, not {setting!r}")
+    return choices.index(setting)
+
+
 def _own_facts() -> Facts:
-    setting = os.environ.get(VARIABLE) or "auto"
-    if setting not in SETTINGS:
-        raise ArgumentError(f"{VARIABLE} is one of {', '.join(SETTINGS)}, not {setting!r}")
+    # NCCL tells hosts apart by this variable, where it is set.
     host = os.environ.get("NCCL_HOSTID") or world().mpi.Get_processor_name()
     place = f"{host} {module_for('cuda').cuda.Device().pci_bus_id}"
     return Facts(
-        setting=SETTINGS.index(setting),
+        setting=_setting(VARIABLE, SETTINGS),
+        reduce_setting=_setting(REDUCE_VARIABLE, REDUCE_SETTINGS),
         gpu=int.from_bytes(hashlib.blake2b(place.encode(), digest_size=7).digest()),
         has_nccl=load_nccl() is not None,
         has_room=sum(isinstance(known, NcclTransport) for known in _transports.values()) < COMMUNICATOR_LIMIT,
@@ -115,7 +138,9 @@ def describe() -> dict[str, str]:
     return {
         "CuPy": cupy.__version__,
         "GPU": f"{name} (number {number} of {runtime.getDeviceCount()} visible)",
-        "NCCL": str(load_nccl().get_version()) if own.has_nccl else "not installed",
+        "NCCL": str(load_nccl().get_version())
+        if own.has_nccl
+        else "not installed; `pip install nvidia-nccl-cu12`, or -cu13",
         "CUDA-aware MPI": "yes" if own.cuda_aware else "no",
         "GPU transport": chosen_with(own.gpu + 1),
         "GPU transport on a shared GPU": chosen_with(own.gpu),

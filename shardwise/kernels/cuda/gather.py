@@ -32,6 +32,5 @@ def _added(rows: Array, groups: Array, values: Array) -> Array:
     if dtype.kind == "u":
         array_module(rows).add.at(totals, groups, terms)
     else:
-        real = np.empty(0, dtype).real.dtype
-        add_to_rows(totals.view(real), groups, terms.view(real), first=0, skip=None)
+        add_to_rows(totals, groups, terms, first=0, skip=None)
     return totals.reshape(rows.shape)

@@ -1,3 +1,29 @@
+// (x - mean) * rstd, from halves, since the difference of two floats can overflow.
+template <class W> __device__ inline W normal_of(W x, W mean, W rstd) {
+    return (x * W(0.5) - mean * W(0.5)) * rstd * W(2);
+}
+
+// A row's mean and the reciprocal of its deviation, with sums taken in S. Returns the variance plus eps.
+template <int N, class S, class T>
+__device__ S measure(Wide<T>& mean, Wide<T>& rstd, const T* row, Index columns, bool centered, double eps) {
+    S center = 0, squares = 0;
+    if (centered) {
+        EACH_COLUMN(i, columns) {
+            const auto values = load<N>(row + i);
+            EACH_LANE(k) center += values.at[k];
+        }
+        center = over_block<Sum>(center) / S(columns);
+    }
+    EACH_COLUMN(i, columns) {
+        const auto values = load<N>(row + i);
+        EACH_LANE(k) squares += (values.at[k] - center) * (values.at[k] - center);
+    }
+    const S variance = over_block<Sum>(squares) / S(columns) + S(eps);
+    mean = center;
+    rstd = 1 / sqrt(variance);
+    return variance;
+}
+
 // Layer norm; RMS norm where `means` is null. `weight` and `bias` may be null too.
 template <int N, class T, class P>
 __global__ void normalize(
@@ -7,26 +33,18 @@ __global__ void normalize(
     typedef Wide<T> W;
     EACH_ROW(row, rows) {
         const Index start = row * columns;
-        W mean = 0, squares = 0;
-        if (means) {
-            EACH_COLUMN(i, columns) {
-                const auto values = load<N>(x + start + i);
-                EACH_LANE(k) mean += values.at[k];
-            }
-            mean = over_block<Sum>(mean) / W(columns);
-        }
-        EACH_COLUMN(i, columns) {
-            const auto values = load<N>(x + start + i);
-            EACH_LANE(k) squares += (values.at[k] - mean) * (values.at[k] - mean);
-        }
-        const W rstd = 1 / sqrt(over_block<Sum>(squares) / W(columns) + W(eps));
+        W mean, rstd;
+        // Most GPUs are slow at double, so it is kept for rows whose squares a float cannot hold.
+        const W variance = measure<N, W>(mean, rstd, x + start, columns, means != nullptr, eps);
+        if (sizeof(W) < sizeof(double) && !(variance > W(1e-30) && variance < W(1e30)))
+            measure<N, double>(mean, rstd, x + start, columns, means != nullptr, eps);
         if (threadIdx.x == 0) {
             rstds[row] = rstd;
             if (means) means[row] = mean;
         }
         EACH_COLUMN(i, columns) {
             auto values = load<N>(x + start + i);
-            EACH_LANE(k) values.at[k] = (values.at[k] - mean) * rstd;
+            EACH_LANE(k) values.at[k] = normal_of(values.at[k], mean, rstd);
             if (weight) {
                 const auto scales = load<N>(weight + i);
                 EACH_LANE(k) values.at[k] *= scales.at[k];
@@ -64,7 +82,7 @@ __global__ void normalize_gradient(
             const auto values = load<N>(x + start + i), dy = load<N>(g + start + i), scales = scales_at<N>(weight, i);
             EACH_LANE(k) {
                 level += dy.at[k] * scales.at[k];
-                along += dy.at[k] * scales.at[k] * (values.at[k] - mean) * rstd;
+                along += dy.at[k] * scales.at[k] * normal_of(values.at[k], mean, rstd);
             }
         }
         along = over_block<Sum>(along) / W(columns);
@@ -73,7 +91,7 @@ __global__ void normalize_gradient(
             const auto dy = load<N>(g + start + i), scales = scales_at<N>(weight, i);
             auto values = load<N>(x + start + i), weight_sum = load<N>(dweight + i), bias_sum = load<N>(dbias + i);
             EACH_LANE(k) {
-                const W normal = (values.at[k] - mean) * rstd;
+                const W normal = normal_of(values.at[k], mean, rstd);
                 weight_sum.at[k] += dy.at[k] * normal;
                 bias_sum.at[k] += dy.at[k];
                 values.at[k] = (dy.at[k] * scales.at[k] - normal * along - level) * rstd;

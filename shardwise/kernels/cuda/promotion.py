@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.backend.devices import Array, cupy_major_version, device_of
+from shardwise.backend.devices import Array, cupy_major_version, device_of, module_for, require_ufunc
 from shardwise.backend.dtypes import is_float
+from shardwise.errors import DTypeError
 from shardwise.layout import TensorSpec
 
 _LOGICAL = (np.logical_and, np.logical_or, np.logical_xor, np.logical_not)
@@ -24,6 +25,7 @@ def with_numpy_dtypes(kernel: Callable[..., Any], outputs: Sequence[TensorSpec |
         return partial(_run_ufunc, kernel)
 
     def run(*blocks: Any, **attrs: Any) -> Any:
+        module_for("cuda")  # this may be the thread's first op
         result = kernel(*blocks, **attrs)
         return (
             _as_declared(result, outputs[0])
@@ -49,8 +51,30 @@ def _run_ufunc(ufunc: np.ufunc, *operands: Any, **options: Any) -> Array | tuple
     # A comparison takes any Python integer, even one that the array's dtype cannot hold.
     elif cupy_major_version() < 14 and loop[-1].kind != "b":
         operands = _cast(operands, loop[: ufunc.nin])
-    result = ufunc(*operands, **options)
+    try:
+        result = require_ufunc("cuda", ufunc)(*operands, **options)
+    except TypeError as error:
+        if not str(error).startswith("Wrong type"):
+            raise
+        raise DTypeError(
+            f"CuPy has no {ufunc.__name__} for {loop[0]}; compute it on the host, after x.to('cpu')"
+        ) from None
     return result.astype(loop[-1], copy=False) if ufunc.nout == 1 else _cast(result, loop[ufunc.nin :])
+
+
+def clip_on_gpu(x: Any, low: Any, high: Any) -> Array:
+    """CuPy's own takes no complex numbers, no bound beyond the dtype, and not always a missing one."""
+    if np.dtype(_kind(x)).kind in "iu":
+        limits = np.iinfo(_kind(x))
+        low = None if type(low) is int and low <= limits.min else low
+        high = None if type(high) is int and high >= limits.max else high
+    dtype = np.result_type(*(getattr(given, "dtype", given) for given in (x, low, high) if given is not None))
+    cupy = module_for("cuda")
+    clipped = cupy.array(x, dtype) if low is None and high is None else x
+    for bound, nearer in ((low, cupy.maximum), (high, cupy.minimum)):
+        if bound is not None:
+            clipped = nearer(*_cast((clipped, bound), (dtype, dtype)))
+    return clipped
 
 
 def _cast(values: Sequence[Any], dtypes: Sequence[np.dtype]) -> tuple[Any, ...]:

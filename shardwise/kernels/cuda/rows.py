@@ -66,8 +66,14 @@ def look_up(table: Array, ids: Array, *, first: int, skip: int | None) -> Array:
 
 
 def add_to_rows(table: Array, ids: Array, values: Array, *, first: int, skip: int | None) -> Array:
-    if not fits(table, values) or not table.flags.c_contiguous:
+    if table.dtype.kind == "c":
+        real = table.real.dtype
+        add_to_rows(table.view(real), ids, contiguous(values, table.dtype).view(real), first=first, skip=skip)
+        return table
+    # What is left to CuPy's atomic adds is integers, whose order does not matter.
+    if not fits(table):
         return NotImplemented
+    values = values if fits(table, values) else contiguous(values, table.dtype)
     ids, columns = contiguous(ids, np.int64).reshape(-1), table.shape[1]
     values, types = contiguous(values).reshape(ids.size, columns), (table.dtype, values.dtype)
     for start in range(0, ids.size, IDS_PER_LAUNCH):

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.backend.devices import Array, array_module
+from shardwise.backend.devices import Array, array_module, device_of
 from shardwise.backend.dtypes import is_inexact
 from shardwise.errors import ArgumentError
+from shardwise.kernels.cuda.promotion import clip_on_gpu
 from shardwise.ops.creation import zeros_for
 from shardwise.ops.elementwise.gradients import masked
 from shardwise.ops.elementwise.in_place import write
@@ -58,7 +59,11 @@ def _clip_gradient(g: DistTensor, out: DistTensor, x: Any, low: Any, high: Any) 
     )
 
 
-_clip = _local("clip", gradient=_clip_gradient)
+def _clip_kernel(*blocks: Any) -> Array:
+    return clip_on_gpu(*blocks) if "cuda" in map(device_of, blocks) else np.clip(*blocks)
+
+
+_clip = Function("clip", elementwise(), _clip_kernel, dtype=probed(_clip_kernel), gradient=_clip_gradient)
 
 
 @implements(np.clip)

@@ -82,6 +82,12 @@ def _solve_signature(a: Shape, b: Shape) -> Signature:
     return Signature.parse("...nn,...nk->...nk", (a, b), whole="n")
 
 
+def _solve_blocks(a: Array, b: Array) -> Array:
+    # CuPy broadcasts no stacks.
+    xp, stack = array_module(a), np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return local_linalg("solve", *(xp.broadcast_to(x, stack + x.shape[-2:]) for x in (a, b)))
+
+
 def _solve_gradient(g: DistTensor, x: DistTensor, a: DistTensor, _: Any) -> tuple[Any, Any]:
     for_b = solve_op(a.mT, g)
     return lambda: -(for_b @ x.mT), for_b
@@ -141,7 +147,7 @@ def _svd_shapes(m: int, n: int, *, full_matrices: bool, compute_uv: bool) -> lis
 solve_op = Function(
     "solve",
     _solve_signature,
-    lambda a, b: local_linalg("solve", a, b),
+    _solve_blocks,
     gradient=_solve_gradient,
     saves=(0, "out"),
     dtype=linalg_dtypes("solve"),

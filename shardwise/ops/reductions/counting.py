@@ -9,6 +9,7 @@ import numpy as np
 
 from shardwise.backend.devices import Array, array_module
 from shardwise.errors import ArgumentError, DTypeError, ShapeError
+from shardwise.kernels.reference import counting as kernels
 from shardwise.layout import Shape
 from shardwise.ops.elementwise.ufuncs import astype
 from shardwise.rules import Signature
@@ -68,7 +69,7 @@ def _histogram(a: Array, weights: Any, edges: Any, low: Any, high: Any, *, bins:
     span = (
         None if edges is not None else tuple(end[()] if hasattr(end, "shape") else end for end in (low, high))
     )
-    return array_module(a).histogram(a, bins if edges is None else edges, span, weights=weights)
+    return kernels.histogram(a, bins if edges is None else edges, span, weights)
 
 
 @implements(np.histogram)
@@ -109,8 +110,11 @@ def _bincount_signature(x: Shape, weights: Shape | None, *, length: int) -> Sign
     gradient=lambda g, _, x, weights, length: (None, lambda: g[x]),
 )  # fmt: skip
 def _bincount(x: Array, weights: Any, *, length: int, site: Site) -> Array:
-    xp = array_module(x)
-    return xp.bincount(x, weights, length) if x.size else xp.zeros(length, site.outputs[0].dtype)
+    return (
+        kernels.bincount(x, weights, length)
+        if x.size
+        else array_module(x).zeros(length, site.outputs[0].dtype)
+    )
 
 
 @implements(np.bincount)
