@@ -15,14 +15,15 @@ _REORDERING = {
     np.transpose, np.permute_dims, np.swapaxes, np.moveaxis, np.rollaxis, np.matrix_transpose, np.rot90,
     np.linalg.matrix_transpose, np.flip, np.flipud, np.fliplr, np.einsum,
 }  # fmt: skip
-_OTHERS = {np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d, np.atleast_3d, np.vsplit, np.dsplit}
+_OF_SEVERAL = {np.atleast_1d, np.atleast_2d, np.atleast_3d}
+_OTHERS = {np.squeeze, np.expand_dims, np.vsplit, np.dsplit, *_OF_SEVERAL}
 GIVING_VIEWS = frozenset(_SELECTING | _RESHAPING | _REORDERING | _OTHERS)
 
 
 def with_views(function: Any, args: tuple[Any, ...], options: dict[str, Any], result: Any) -> Any:
     """The result of one of `GIVING_VIEWS`, marked as NumPy would have it."""
     parent = _viewed(function, args, options)
-    for part in result if isinstance(result, list | tuple) else (result,):
+    for part in result if isinstance(result, (list, tuple)) else (result,):
         if type(part) is not DistTensor or part is parent:
             continue
         part._view = None
@@ -47,7 +48,7 @@ def _viewed(function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Di
         given, arrow, kept = first.replace(" ", "").partition("->")
         sums = set(given) != set(kept) if arrow else len(set(given)) < len(given)
         first = None if sums else args[1]
-    elif len(args) > 1 and function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
+    elif function in _OF_SEVERAL and len(args) > 1:
         return None
     if type(first) is not DistTensor:
         return None

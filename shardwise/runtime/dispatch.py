@@ -30,7 +30,7 @@ CACHED_CALLS = 4096
 
 _calls: dict[tuple[Any, ...], Call] = {}
 _NO_ATTRS: dict[str, Any] = {}
-_errstate = FLOAT_ERRORS.get
+_errstate, _new = FLOAT_ERRORS.get, object.__new__
 
 
 def bind(
@@ -104,7 +104,10 @@ def bind(
         note_failure(call, error)
         raise
     if call.has_one_output:
-        result = DistTensor(result, call.output, origin)
+        # As DistTensor.__init__, whose call would add a twentieth to a small op.
+        block, result = result, _new(DistTensor)
+        result._block, result._spec, result._origin = block, call.output, origin
+        result._slot = result._parked = result._view = None
     else:
         pairs = zip(result, call.outputs, strict=True)
         result = tuple([spec and DistTensor(block, spec, origin) for block, spec in pairs])

@@ -12,7 +12,7 @@ from shardwise.backend.devices import Array, device_of, module_for, to_device
 from shardwise.backend.dtypes import as_dtype, is_inexact
 from shardwise.comm.execute import in_c_order, run_steps
 from shardwise.comm.plan import Transfer, plan_transfer
-from shardwise.comm.world import init_mesh, rank, require_in_world, world_size
+from shardwise.comm.world import init_mesh, rank, require_in_world, world, world_size
 from shardwise.errors import ArgumentError, DTypeError, ShapeError
 from shardwise.layout import DistAttr, PlacementsLike, ProcessMesh, TensorSpec, as_attr, as_shape, box_slices
 from shardwise.runtime.interpreter import EAGER
@@ -126,10 +126,12 @@ def from_local(
             shape, as_attr(placements, mesh, len(shape)), as_dtype(block.dtype), device_of(block)
         )
         if rank() in mesh and block.shape != spec.local_shape(rank()):
-            raise ShapeError(
+            error = ShapeError(
                 f"rank {rank()} holds a block of shape {spec.local_shape(rank())} of {spec}, but passed "
                 f"{block.shape}; leave out `shape` to have blocks of any lengths rebalanced"
             )
+            world().watch.fail_attempt(str(spec).encode(), mesh.ranks, error)
+            raise error
         taken = in_c_order(block) if spec.attr.has_replicas and rank() in mesh else block
         storage = mode.interpreter.constant(
             spec, lambda must_copy: buffers.copy(block) if must_copy and taken is block else taken

@@ -31,6 +31,7 @@ class DistTensor:
     __slots__ = ("__weakref__", "_block", "_origin", "_parked", "_slot", "_spec", "_view")
 
     def __init__(self, block: Any, spec: TensorSpec, origin: Origin | None = None) -> None:
+        # `dispatch.bind` repeats this.
         self._block = block
         self._spec = spec
         self._origin = origin

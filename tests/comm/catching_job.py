@@ -1,4 +1,4 @@
-"""Programs that go on after an error which only rank 1 had, for test_caught_errors.py."""
+"""Programs that go on after an error which only some ranks had, for test_caught_errors.py."""
 
 import sys
 from contextlib import suppress
@@ -43,6 +43,15 @@ def skips():
 def skips_the_last():
     batches.pop()
     return skips()
+
+
+def skips_on_a_grid():
+    grid = sw.init_mesh((2, 2))
+    columns = sw.ones((5, 2), grid, [sw.Replicate(), sw.Shard(1)])
+    for ids in ([2, 99], [3, 4]):
+        with suppress(IndexError):
+            rows = sw.embedding(sw.shard_tensor(np.array(ids), grid, [sw.Shard(0), sw.Replicate()]), columns)
+            return float(np.tanh(rows.sum(axis=1)).sum())
 
 
 def accumulates_gradients():

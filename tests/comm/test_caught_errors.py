@@ -1,6 +1,7 @@
 """After an error that only some ranks had, a program is right or its job ends and names the error."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -42,10 +43,41 @@ def test_going_on_alone_ends_the_job(case, error, tmp_path):
     assert not (tmp_path / "checkpoint").exists()
 
 
+@pytest.mark.slow
+def test_so_it_does_after_transfers_among_ranks_that_all_succeeded():
+    status, output = run(with_mpiexec(4, JOB, "skips_on_a_grid"))
+    assert status != 0
+    assert "ranks are out of step" in output
+    assert "got" not in output
+
+
+@pytest.fixture
+def said(mesh, monkeypatch):
+    # This transfer tells of any failure in an earlier test.
+    sw.ones(9, mesh, [Shard(0)]).numpy()
+    lines = []
+    monkeypatch.setattr(world().watch, "say", lines.append)
+    return lines
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("error")
+def test_errors_that_cannot_be_followed_up_are_mentioned(mesh, said):
+    x = sw.shard_tensor(np.array([1.0, -1.0]), mesh, [Shard(0)])
+    with suppress(RuntimeWarning):
+        np.sqrt(x)
+    x.numpy()
+    with suppress(ValueError):
+        sw.from_local(np.ones(1 + sw.rank()), mesh, [Shard(0)], shape=(2,))
+    x.numpy()
+    errors = [re.search(r"rank 1 went on after (\w+)", line)[1] for line in said]
+    assert errors == ([] if sw.rank() else ["RuntimeWarning", "ShapeError"])
+
+
 @pytest.mark.ranks(2, 3)
 @either_mode
 @pytest.mark.parametrize("reads", [True, False])
-def test_ranks_may_agree_to_skip(mesh, wrap, reads, capfd):
+def test_ranks_may_agree_to_skip(mesh, wrap, reads, said):
     whole = np.arange(10.0).reshape(5, 2)
     table = sw.shard_tensor(whole, mesh)
     batches = [[0, 1, 2], [2, 3, 99], [99, 0, 1], [3, 4, 4], [1, 99, 99], [99, 99, 99], [0, 0, 2]]
@@ -63,7 +95,7 @@ def test_ranks_may_agree_to_skip(mesh, wrap, reads, capfd):
         return float(total)
 
     assert wrap(program)() == sum((whole[ids] ** 2).sum() for ids in batches if 99 not in ids)
-    assert capfd.readouterr().err == ""
+    assert said == []
 
 
 @pytest.mark.ranks(2, 3)
@@ -81,10 +113,8 @@ def test_an_error_that_all_ranks_have_may_be_caught(mesh, wrap):
 
 
 @pytest.mark.ranks(2)
-def test_nothing_is_said_while_all_is_well_though_one_rank_does_more(mesh, monkeypatch):
+def test_nothing_is_said_while_all_is_well_though_one_rank_does_more(mesh, said, monkeypatch):
     table, ids = sw.ones((5, 2), mesh), sw.shard_tensor(np.arange(4), mesh, [Shard(0)])
-    # This tells of any failure in an earlier test.
-    ids.numpy()
     monkeypatch.setattr(Watch, "send_notices", None)
     for _ in range(sw.rank()):
         sw.embedding(ids, table)
