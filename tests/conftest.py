@@ -15,6 +15,7 @@ THRESHOLDS = {
     "kernels.reference.differences": ["_COPIED_BELOW_BYTES"],
     "kernels.reference.products": ["_SMALL"],
     "kernels.reference.rows": ["_SPARSE_PRODUCT_FROM"],
+    "ops.linalg.matmul": ["RING_FROM_BYTES"],
     "runtime.call": ["OVERWRITTEN_FROM_BYTES"],
 }
 

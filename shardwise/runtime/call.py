@@ -95,7 +95,7 @@ class Call:
         reduce_first: tuple[int, DistAttr] | None = None,
     ) -> None:
         self.op, self.attrs = op, attrs
-        self.label: str = attrs["cause"] if op.name == "reshard" else op.name
+        self.label: str = attrs.get("cause", op.name) if op.is_built_in else op.name
         """The op's name in the log."""
         self.inputs = inputs
         self.ready = ready
@@ -105,6 +105,8 @@ class Call:
         self.outputs = outputs
         self.reduce_first = reduce_first
         """An input that must take this reduced layout in place, after which the op is called again."""
+        self.in_parts: Call | None = None
+        """For an elementwise op on fully sharded tensors, a call that leaves them and its result so."""
         self.cost = sum(transfer_cost(transfer) for _, transfer in transfers)
         self.output: Any = outputs[0]
         self.has_one_output = len(outputs) == 1

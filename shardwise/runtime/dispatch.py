@@ -83,6 +83,9 @@ def bind(
         return call
 
     if call.transfers:
+        # With a gradient, the result is likely an operand of the model's next op, which needs it gathered.
+        if call.in_parts is not None and not tracked:
+            call = call.in_parts
         if call.cost and op is not reshard_op and not mode.implicit_comm:
             moves = "; ".join(f"input {index}: {transfer}" for index, transfer in call.transfers)
             raise UsageError(

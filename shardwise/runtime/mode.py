@@ -18,6 +18,8 @@ class _Mode(threading.local):
         self.implicit_comm = True
         self.released_layouts = True
         """Whether functions that once took the fallback still replicate their results: `ops/released.py`."""
+        self.uses_rings = True
+        """Off for a planner's rough prices: a gather sends the same bytes in far fewer ops."""
         self.interpreter: Interpreter = EAGER
         self.draw_logs: list[tuple[list[Any], Iterator[Any]]] = []
         """One for each function under `recompute` that is running."""

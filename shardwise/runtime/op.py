@@ -15,6 +15,7 @@ from shardwise.errors import DTypeError, LayoutError, ShardwiseError
 from shardwise.layout import DistAttr, TensorSpec
 from shardwise.rules import Rule, Signature, register_rule
 from shardwise.rules.rule import SignatureFunction, common_mesh
+from shardwise.rules.signature import factors_of
 from shardwise.rules.solver import layouts, pin, solve
 from shardwise.runtime.call import Call
 from shardwise.runtime.cost import ELEMENTWISE, Cost
@@ -123,7 +124,32 @@ class Op:
                     transfers.append((index, window))
             if reduce_first is None and (reduced := _reduced_layout(stored, target.attr)):
                 reduce_first = (index, reduced)
-        return Call(self, attrs, given, ready, tuple(transfers), outputs, reduce_first)
+        call = Call(self, attrs, given, ready, tuple(transfers), outputs, reduce_first)
+        if call.cost and layout is None and not windows and seen != list(given):
+            call.in_parts = self._in_parts(call, operands, signature)
+        return call
+
+    def _in_parts(self, call: Call, operands: Sequence[Any], signature: Signature) -> Call | None:
+        """If the op is elementwise, and all its operands of full size are fully sharded alike."""
+        axes, shape = signature.outputs[0], call.output.shape
+        full = [
+            (spec, own)
+            for spec, own in zip(call.inputs, signature.inputs, strict=True)
+            if spec and spec.shape == shape
+        ]
+        if not full or axes is None or None in axes or factors_of(signature.inputs) != set(axes):
+            return None
+        attr, gathered = full[0][0].attr, full[0][0].gathered
+        if gathered is None or any((s.attr, s.gathered, own) != (attr, gathered, axes) for s, own in full):
+            return None
+        plain = [
+            o.with_attr(o.attr) if isinstance(o, TensorSpec) and o.shape == shape else o for o in operands
+        ]
+        local = self.make_call(plain, None, call.attrs)
+        if local.cost or any(spec and (spec.shape, spec.attr) != (shape, attr) for spec in local.outputs):
+            return None
+        outputs = tuple(s and TensorSpec(shape, attr, s.dtype, s.device, gathered) for s in local.outputs)
+        return Call(self, call.attrs, call.inputs, local.ready, local.transfers, outputs)
 
     def _dtypes(self, operands: Sequence[Any], attrs: dict[str, Any], signature: Signature) -> list[Any]:
         # A scalar's value is no part of the cache key, so only its type may count.

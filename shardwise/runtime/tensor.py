@@ -166,7 +166,7 @@ class DistTensor:
         self._block = mode.interpreter.share(other)
         self._origin = other._origin
         if other._spec.attr is not self._spec.attr or self._spec.gathered is None:
-            self._spec = other._spec
+            self._spec = other._spec.with_attr(other._spec.attr) if other._spec.gathered else other._spec
         if other._slot is not None:
             self._slot = other._slot
 

@@ -1,5 +1,8 @@
 """Matrix products, lookups, the loss and moves."""
 
+import importlib
+from unittest import mock
+
 import numpy as np
 
 import shardwise as sw
@@ -19,7 +22,14 @@ def reshard_twice(x):
     return x.reshard([sw.Shard(1)] * x.mesh.ndim).reshard([sw.Partial()] * x.mesh.ndim)
 
 
+def around_a_ring(x, y):
+    rows = [sw.Shard(0)] * x.mesh.ndim
+    with mock.patch.object(importlib.import_module("shardwise.ops.linalg.matmul"), "RING_FROM_BYTES", 1):
+        return x.reshard(rows) @ y.reshard(rows)
+
+
 ROWS = [
+    Row("matmul around a ring", around_a_ring, real(9, 5), real(5, 3), reference=np.matmul, layouts=4),
     Row("matmul", np.matmul, real(5, 3), real(3, 2)),
     Row("matmul, batched and broadcast", np.matmul, real(2, 1, 3, 2), real(3, 2, 1), layouts=8),
     Row("matmul of a batch and a matrix", np.matmul, real(2, 3, 2), real(2, 5), layouts=8),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,22 @@ from shardwise.errors import ShapeError
 from shardwise.kernels.reference import products
 from shardwise.layout import Shape
 from shardwise.ops.elementwise.ufuncs import astype
+from shardwise.ops.linalg import ring_product
 from shardwise.ops.reductions.basic import spread
+from shardwise.ops.ring import with_gradient
 from shardwise.rules import Signature
+from shardwise.runtime.call import Call
 from shardwise.runtime.cost import PRODUCT
 from shardwise.runtime.dispatch import Function, bind
+from shardwise.runtime.mode import mode
 from shardwise.runtime.op import promoted
 from shardwise.runtime.operands import all_tensors
 from shardwise.runtime.registry import implements
 from shardwise.runtime.tape import Accumulable
 from shardwise.runtime.tensor import DistTensor
+
+# A smaller operand is gathered: one transfer and one product take less time than several.
+RING_FROM_BYTES = 8 * 1024**2
 
 
 def _matmul_signature(x: Shape, y: Shape, *, trans_x: bool = False, trans_y: bool = False) -> Signature:
@@ -81,7 +89,37 @@ _matmul = Function(
 @implements(np.matmul, np.linalg.matmul)
 def matmul(x: Any, y: Any, *, trans_x: bool = False, trans_y: bool = False) -> DistTensor:
     """NumPy's `matmul`, of operands whose last two axes are first swapped if asked."""
-    return _matmul(x, y, trans_x=trans_x, trans_y=trans_y) if trans_x or trans_y else bind(_matmul, (x, y))
+    attrs = {"trans_x": trans_x, "trans_y": trans_y} if trans_x or trans_y else {}
+    if (
+        type(x) is DistTensor is type(y)
+        and (x._spec.nbytes >= RING_FROM_BYTES or y._spec.nbytes >= RING_FROM_BYTES)
+        and (call := _matmul.look_up((x, y), None, attrs)).cost
+        and mode.uses_rings
+        and mode.implicit_comm
+        and (circling := ring_product.circling(call, RING_FROM_BYTES))
+    ):
+        return _around_ring(call, x, y, *circling)
+    return bind(_matmul, (x, y), attrs)
+
+
+def _around_ring(call: Call, x: DistTensor, y: DistTensor, side: int, axis: int) -> DistTensor:
+    saved = x.detach(), y.detach()
+
+    def gradient(g: DistTensor) -> tuple[Any, Any]:
+        dx, dy = _matmul_gradient(g, None, *saved, **call.attrs)
+        if side == 1 and saved[1].ndim == 2 and not call.attrs.get("trans_x"):
+            factors = (g, saved[0]) if call.attrs.get("trans_y") else (saved[0], g)
+            whole = fused_op.look_up(
+                (*factors, None, None), None, {"multi_precision": True, "has_bias": False}
+            )
+            attr, split = whole.output.attr, saved[1].dist_attr
+            owed, dims = set(attr.partial), set(split.dims_mapping[axis])
+            if not whole.cost and dims <= owed and attr.reduced() is call.ready[1].attr:  # type: ignore[union-attr]
+                result = whole.output.with_attr(split.with_partial(owed - dims))
+                dy = partial(ring_product.scattered_product, *factors, result, axis)
+        return dx, dy
+
+    return with_gradient("matmul", ring_product.product(call, saved, side, axis), (x, y), gradient)
 
 
 def _fused_signature(
