@@ -15,6 +15,7 @@ from shardwise.ops.elementwise.ufuncs import astype
 from shardwise.ops.random import Generator
 from shardwise.runtime.access import history_of, overwrite, relayout, spec_of, stored, widen_gradient
 from shardwise.runtime.distribute import shard_tensor
+from shardwise.runtime.mode import mode
 from shardwise.runtime.moves import moved
 from shardwise.runtime.tensor import DistTensor
 from shardwise.runtime.trees import leaves, walk
@@ -37,6 +38,7 @@ class Module:
         if self._input_placements is not None:
             args = _first_placed(args, self._input_placements)
         result = self.forward(*args, **options)
+        mode.interpreter.returned(self, result)
         if self._output_placements is None:
             return result
         if isinstance(result, tuple):

@@ -54,6 +54,9 @@ class Interpreter:
         """The storage of a tensor made from the caller's array. `make(must_copy)` gives the rank's block."""
         return make(False) if rank() in spec.mesh else None
 
+    def returned(self, module: Any, result: Any) -> None:
+        """A module's `forward` gave this result. Planners may choose its layout."""
+
     def cut(self) -> None:
         """Run whatever was put off."""
 

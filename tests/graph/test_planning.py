@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import tracemalloc
@@ -11,7 +12,7 @@ from shardwise.errors import ArgumentError, LayoutError, UsageError
 from shardwise.examples.gpt2 import GPT2
 from shardwise.examples.language import Config, spread
 from shardwise.examples.llama import Llama
-from tests.support import assert_same, sample
+from tests.support import assert_same, sample, slow
 
 LINE = sw.ProcessMesh(range(4), ["tp"])
 GRID = sw.ProcessMesh([[0, 1], [2, 3]], ["dp", "tp"])
@@ -258,15 +259,135 @@ def test_auto_shard_follows_the_rates_and_the_mesh_given():
 
 
 @pytest.mark.parametrize(
-    "options", [{"memory_limit": "1GB"}, {"bandwidth": 0}, {"latency": -1}, {"speed": 1}]
+    "options",
+    [
+        {"memory_limit": "1GB"},
+        {"bandwidth": 0},
+        {"latency": -1},
+        {"speed": 1},
+        {"bandwidth": {"dp": 1e9}},
+        {"bandwidth": {"tp": 0}},
+        {"latency": [0, 0]},
+        {"flop_rate": {"tp": 1}},
+        {"overlap": "yes"},
+    ],
 )
 def test_auto_shard_refuses_bad_options(options):
     with pytest.raises(ArgumentError, match=next(iter(options))):
         sw.auto_shard(np.exp, spec((4,)), **options)
 
 
+def test_a_transfer_takes_the_rates_of_its_slowest_mesh_dim():
+    def seconds(mapping, **rates):
+        return sw.explain(lambda x: x.reshard(None), spec((1000,), mapping, GRID)).seconds(**rates)
+
+    rates = {"bandwidth": {"dp": 1e3, "tp": 1e6}, "latency": (0.5, 0)}
+    assert seconds([0], **rates) == pytest.approx(0.5 + 2000 / 1e3)
+    assert seconds([1], **rates) == pytest.approx(2000 / 1e6)
+    assert seconds([(0, 1)], **rates) == pytest.approx(0.5 + 3000 / 1e3)
+    assert seconds([1], bandwidth={"dp": 1.0}) == seconds([1]) == pytest.approx(5e-6 + 2000 / 5e9)
+
+
+def test_overlap_hides_a_transfer_only_behind_work_that_does_not_need_it():
+    rates = {"latency": 0, "bandwidth": 3 * 4096, "flop_rate": 2 * 64**3, "memory_bandwidth": 1e30}
+    x, w = spec((64, 64), [0, -1]), spec((64, 64))
+
+    def both(fn):
+        cost = sw.explain(fn, x, w)
+        return cost.seconds(**rates), cost.seconds(**rates, overlap=True)
+
+    # The gather and each product take a second.
+    assert both(lambda x, w: x.reshard(None) @ w @ w) == pytest.approx((3, 3))
+    assert both(lambda x, w: w @ w @ x.reshard(None)) == pytest.approx((3, 2))
+    assert both(lambda x, w: (w @ w, x.reshard(None))) == pytest.approx((2, 1))
+
+
+GPUS = {"flop_rate": 4e14, "memory_bandwidth": 2e12, "bandwidth": 5e10}
+HOSTS = {**GPUS, "bandwidth": {"dp": 1e10, "tp": 2e11}, "latency": {"dp": 2e-5}}
+
+
+def llama_step(shape, batch, layers=2, **by_hand):
+    """With the widths of Llama-8B."""
+    mesh = sw.ProcessMesh(np.arange(np.prod(shape)).reshape(shape), ("dp", "tp"))
+    config = Config(128256, 4096, layers, 32, 14336, 8192, kv_heads=8, rotary_base=5e5, tied=False)
+    with sw.shapes_only():
+        model = Llama(config, mesh, dtype=sw.bfloat16)
+        ids = sw.zeros((batch, 2048), mesh, {"dp": S0} if by_hand else None, dtype=int)
+        return language_step(spread(model, **by_hand) if by_hand else model), ids, ids
+
+
+def shipped(*setting):
+    return [
+        sw.explain(*llama_step(*setting, sequence_parallel=between, fully_sharded=sharded))
+        for between in (False, True)
+        for sharded in (False, True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("shape", "batch", "rates"),
+    [
+        slow((8, 8), 64, {}),
+        slow((8, 8), 8, GPUS),
+        slow((4, 16), 64, {**HOSTS, "overlap": True}),
+        slow((32, 2), 256, HOSTS),
+        ((1, 8), 4, GPUS),
+    ],
+)
+def test_auto_shard_is_no_slower_than_any_layout_of_the_examples(shape, batch, rates):
+    plan = sw.auto_shard(*llama_step(shape, batch), **rates)
+    assert plan.explanation.seconds(**rates) <= min(cost.seconds(**rates) for cost in shipped(shape, batch))
+
+
+@pytest.mark.slow
+def test_auto_shard_fits_wherever_a_layout_of_the_examples_does():
+    least = min(shipped((8, 8), 64), key=lambda cost: cost.peak_bytes)
+    found = sw.auto_shard(*llama_step((8, 8), 64), memory_limit=least.peak_bytes, **GPUS).explanation
+    assert found.peak_bytes <= least.peak_bytes and found.seconds(**GPUS) <= least.seconds(**GPUS)
+
+
+@pytest.mark.slow
+def test_a_deep_model_is_traced_few_times():
+    step, ids, _ = llama_step((8, 8), 64, 32)
+    calls = []
+    plan = sw.auto_shard(lambda ids: calls.append(0) or step(ids, ids), ids, **GPUS)
+    assert len(calls) <= 32
+    by_hand = sw.explain(*llama_step((8, 8), 64, 32, sequence_parallel=True))
+    assert plan.explanation.seconds(**GPUS) <= by_hand.seconds(**GPUS)
+
+
+@pytest.mark.parametrize(("fast", "by_columns"), [("dp", (S1, R)), ("tp", (R, S1))])
+def test_tensor_parallelism_goes_to_the_fast_mesh_dim(fast, by_columns):
+    step, args, weights = mlp_training(32768, 1024, 4096, GRID, layers=2)
+    plan = sw.auto_shard(step, *args, flop_rate=1e13, bandwidth={"dp": 1e9, "tp": 1e9, fast: 1e12})
+    assert plan[weights[0]] == by_columns
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+def test_a_sequence_parallel_plan_runs_as_predicted_and_a_later_plan_undoes_it():
+    mesh = sw.init_mesh((2,), ("tp",))
+    config = Config(vocabulary=256, width=32, layers=1, heads=2, hidden=256, context=8, rotary_base=1e4)
+    reference, step = (language_step(Llama(config, mesh, dtype=np.float64)) for _ in range(2))
+    ids, twin = (sw.shard_tensor(sample((1, 7), int), mesh) for _ in range(2))
+    plan = sw.auto_shard(step, ids, ids, latency=0, bandwidth=1e9, flop_rate=1e15, memory_bandwidth=1e9)
+    assert re.search(r"model.blocks.0.mlp.down:output +\[tp: Shard\(1\)\]", str(plan))
+    assert not sw.explain(step, ids, ids).events
+    plan.apply()
+    with sw.comm_log() as log:
+        loss = sw.compile(step)(ids, ids)
+    assert sw.rank() or log.events == plan.explanation.events
+    assert_same(loss, reference(twin, twin).numpy(), 1e-8)
+    assert_same(step(ids, ids), reference(twin, twin).numpy(), 1e-8)
+    again = sw.auto_shard(step, ids, ids, latency=1.0)
+    assert ":output" not in str(again)
+    again.apply()
+    step(ids, ids)
+    assert not sw.explain(step, ids, ids).events
+
+
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("is_tight", [False, True])
+@pytest.mark.parametrize("is_tight", [False, slow(True)])
 def test_an_automatic_plan_runs_and_gives_the_same_losses(is_tight):
     mesh = sw.init_mesh((2, 2), ("dp", "tp"))
     config = Config(vocabulary=53, width=24, layers=1, heads=3, hidden=40, context=8)

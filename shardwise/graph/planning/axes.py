@@ -34,6 +34,8 @@ class Family:
 
     axes: dict[DistTensor, int] = field(default_factory=dict)
     """The axis that it takes of each input that has one."""
+    values: dict[Value, int] = field(default_factory=dict)
+    """And of each value."""
     nodes: set[Node] = field(default_factory=set)
     nbytes: int = 0
 
@@ -64,6 +66,7 @@ def find_families(trace: Trace) -> list[Family]:
     for node, group in groups:
         if (found := classes.get(ties[group[0]])) is not None:
             found.nodes.add(node)
+            found.values.update(group)
             found.nbytes += sum(value.spec.nbytes for value, _ in group)
 
     alike: dict[Any, list[Family]] = {}
@@ -75,6 +78,7 @@ def find_families(trace: Trace) -> list[Family]:
             families.append(found)
         else:
             family.axes |= found.axes
+            family.values |= found.values
             family.nodes |= found.nodes
             family.nbytes += found.nbytes
     everything = [family for families in alike.values() for family in families]

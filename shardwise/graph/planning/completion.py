@@ -7,7 +7,7 @@ from typing import Any
 
 from shardwise.errors import DTypeError
 from shardwise.graph.planning.axes import Axis, tied_axes
-from shardwise.graph.planning.dry_run import DryRun
+from shardwise.graph.planning.dry_run import DryRun, Layouts
 from shardwise.graph.planning.layouts import Plan
 from shardwise.graph.program import Program, Value
 from shardwise.layout import DistAttr, PlacementsLike, as_attr
@@ -32,13 +32,14 @@ def complete(fn: Callable[..., Any], *args: Any) -> Plan:
     run = DryRun(fn, args)
     given = {tensor: tensor._spec for tensor in run.tensors}
     # With every input replicated, the trace holds no reshard that only the missing layouts would cause.
-    trace = run.trace({t: spec.with_attr(DistAttr.replicated(t.mesh, t.ndim)) for t, spec in given.items()})
+    whole = {t: spec.with_attr(DistAttr.replicated(t.mesh, t.ndim)) for t, spec in given.items()}
+    trace = run.trace(Layouts(whole))
     values = {tensor: value for tensor, value in trace.held.items() if tensor in given}
     annotated = {t for t in values if t.dist_attr is not DistAttr.replicated(t.mesh, t.ndim)}
     layouts = _Propagation(trace.program, {values[t]: given[t].gathered or given[t].attr for t in annotated})
     for tensor in values.keys() - annotated:
         given[tensor] = given[tensor].with_attr(layouts.layout(values[tensor]))
-    return Plan(run, given)
+    return Plan(run, Layouts(given))
 
 
 class _Propagation:

@@ -13,7 +13,7 @@ from shardwise.graph.executor import reusable
 from shardwise.graph.program import Node, Program, Value
 from shardwise.layout import Shape, TensorSpec
 from shardwise.runtime.call import Call
-from shardwise.runtime.cost import Specs
+from shardwise.runtime.cost import Free, Specs
 
 
 @lru_cache(maxsize=16384)
@@ -30,7 +30,7 @@ def block_bytes(spec: TensorSpec, rank: int) -> int:
 
 
 @lru_cache(maxsize=16384)
-def _steps(call: Call, rank: int) -> tuple[Step, ...]:
+def steps(call: Call, rank: int) -> tuple[Step, ...]:
     return tuple(step for _, transfer in call.transfers for step in plan_transfer(transfer, rank))
 
 
@@ -39,7 +39,7 @@ def events(program: Program, rank: int) -> list[CommEvent]:
     return [
         CommEvent(step.kind, step.mesh_dims, step.bytes_received, node.call.label, node.context.source)
         for node in program.nodes
-        for step in _steps(node.call, rank)
+        for step in steps(node.call, rank)
         if step.kind != "local"
     ]
 
@@ -47,20 +47,15 @@ def events(program: Program, rank: int) -> list[CommEvent]:
 def flops(program: Program, rank: int) -> int:
     examples = {node.call: node for node in program.nodes}
     counts = Counter(node.call for node in program.nodes)
-    return sum(count * _flops(examples[call], rank) for call, count in counts.items())
+    return sum(count * node_flops(examples[call], rank) for call, count in counts.items())
 
 
-def touched_bytes(program: Program, rank: int) -> int:
-    """What the kernels read and write, which is what elementwise ops spend their time on."""
-    counts = Counter(node.call for node in program.nodes)
-    return sum(count * _touched_bytes(call, rank) for call, count in counts.items())
-
-
-def _touched_bytes(call: Call, rank: int) -> int:
+def touched_bytes(call: Call, rank: int) -> int:
+    """What the kernel reads and writes, which is what elementwise ops spend their time on."""
     return sum(block_bytes(spec, rank) for spec in call.op.cost.touched(call.ready, call.outputs) if spec)
 
 
-def _flops(node: Node, rank: int) -> int:
+def node_flops(node: Node, rank: int) -> int:
     call = node.call
     if rank not in call.output.mesh:
         return 0
@@ -109,7 +104,7 @@ def peak_bytes(program: Program, rank: int, replaced: dict[Value, TensorSpec]) -
 def _view_kind(node: Node, rank: int, strided: set[Value]) -> str | None:
     """Whether the results are views of the first operand, and if so whether they are dense."""
     view = node.call.op.cost.view
-    if any(step.kind != "local" or step.reduction for step in _steps(node.call, rank)):
+    if any(step.kind != "local" or step.reduction for step in steps(node.call, rank)):
         return None
     return None if view == "dense" and node.operands[0] in strided else view
 
@@ -121,13 +116,13 @@ def _scratch_bytes(call: Call, rank: int) -> int:
     if rank in call.output.mesh:
         elements = call.op.cost.scratch_elements(_local_shapes(call.ready, rank))
         scratch = elements * working_dtype(call.output.dtype).itemsize
-    for step in _steps(call, rank):
+    for step in steps(call, rank):
         made = math.prod(step.shape or ()) * step.transfer.source.dtype.itemsize
         ranks = len(step.group)
         if step.kind in ("reduce_scatter", "all_reduce"):
             # The terms of all other ranks arrive together, and one lands in the result.
             scratch += (ranks - 2) * (made if step.kind == "reduce_scatter" else made // ranks)
-        elif step.kind != "local" and call.op.name != "reshard":
+        elif step.kind != "local" and not isinstance(call.op.cost, Free):
             scratch += made
         elif step.kind != "local" and not _is_by_rows(step):
             scratch += step.bytes_received

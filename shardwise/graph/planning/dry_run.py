@@ -9,7 +9,7 @@ from typing import Any
 
 from shardwise.errors import ArgumentError, DTypeError
 from shardwise.graph.planning.trace import Trace
-from shardwise.layout import TensorSpec
+from shardwise.layout import Placement, TensorSpec
 from shardwise.runtime.call import Call
 from shardwise.runtime.interpreter import Interpreter
 from shardwise.runtime.mode import switched
@@ -17,7 +17,20 @@ from shardwise.runtime.storage import NO_DATA, Pending
 from shardwise.runtime.tensor import DistTensor
 from shardwise.runtime.trees import mapped
 
-Specs = Mapping[DistTensor, TensorSpec]
+
+class Planned(dict[str, Placement]):
+    """The placements that a plan gives a module's result. Unlike a user's, a later plan replaces them."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Layouts:
+    specs: Mapping[DistTensor, TensorSpec]
+    outputs: Mapping[Any, Planned | None] = dataclasses.field(default_factory=dict)
+    """By module, as "NAME:output" in the table of `nn.parallelize`."""
+
+    def key(self) -> tuple[Any, ...]:
+        outputs = [(id(module), *(placed or {}).items()) for module, placed in self.outputs.items()]
+        return *self.specs.values(), *outputs
 
 
 class DryRun:
@@ -28,16 +41,16 @@ class DryRun:
             raise DTypeError(f"the first argument is the function to plan, not a {type(fn).__name__}")
         self.fn = fn
         self.args = tuple(mapped(_without_data, arg, TensorSpec, dataclasses.is_dataclass) for arg in args)
-        self.first = self.trace({})
+        self.first = self.trace(Layouts({}))
         if self.first.has_new_state:
-            self.first = self.trace({})
+            self.first = self.trace(Layouts({}))
         if not self.first.program.inputs and not self.first.program.nodes:
             raise ArgumentError("the function uses no DistTensor; pass it tensors or sw.TensorSpecs")
         self.tensors = [tensor for tensor in self.first.held if tensor not in self.first.gradients]
 
-    def trace(self, specs: Specs) -> Trace:
-        """As if the tensors in `specs` had those specs and no gradients."""
-        with _pretending(specs):
+    def trace(self, layouts: Layouts) -> Trace:
+        """As if tensors and modules had those layouts, and the tensors no gradients."""
+        with _pretending(layouts):
             return Trace(self.fn, self.args)
 
 
@@ -46,7 +59,9 @@ def _without_data(spec: TensorSpec) -> DistTensor:
 
 
 @contextmanager
-def _pretending(specs: Specs) -> Iterator[None]:
+def _pretending(layouts: Layouts) -> Iterator[None]:
+    specs = layouts.specs
+    modules = [(module, module._output_placements) for module in layouts.outputs]
     tensors = [(tensor, tensor._spec) for tensor in specs]
     leaves = {t._slot: specs[t] for t in specs if t._slot is not None and t._slot.entry is None}
     slots = [(slot, slot.spec, slot.grad) for slot in leaves]
@@ -55,8 +70,12 @@ def _pretending(specs: Specs) -> Iterator[None]:
             tensor._spec = spec
         for slot, spec in leaves.items():
             slot.spec, slot.grad = spec, None
+        for module, placements in layouts.outputs.items():
+            module._output_placements = placements
         yield
     finally:
+        for module, placements in modules:
+            module._output_placements = placements
         for tensor, spec in tensors:
             tensor._spec = spec
         for slot, spec, gradient in slots:

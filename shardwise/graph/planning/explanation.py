@@ -4,32 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 from shardwise.comm.log import CommLog, format_table
-from shardwise.errors import ArgumentError, LayoutError
+from shardwise.errors import LayoutError
 from shardwise.graph.planning import costs
 from shardwise.graph.planning.dry_run import DryRun
+from shardwise.graph.planning.timing import Rates, seconds
 from shardwise.graph.planning.trace import Trace
-
-
-@dataclass(frozen=True)
-class Rates:
-    """How fast a rank is. The defaults suit a few CPU cores on a fast network."""
-
-    latency: float = 5e-6
-    """Seconds for each transfer."""
-    bandwidth: float = 5e9
-    """Bytes received a second."""
-    flop_rate: float = 1e11
-    memory_bandwidth: float = 2e10
-
-    def __post_init__(self) -> None:
-        for name, number in vars(self).items():
-            if not isinstance(number, Real) or not (float(number) > 0 or (name, number) == ("latency", 0)):
-                raise ArgumentError(f"{name} must be a positive number, not {number!r}")
 
 
 class Explanation(CommLog):
@@ -46,19 +28,12 @@ class Explanation(CommLog):
             raise LayoutError(f"rank {rank} is in none of the function's meshes, {meshes}")
         self.events = costs.events(program, self.rank)
         self.flops = costs.flops(program, self.rank)
-        replaced = {trace.held[tensor]: spec for tensor, spec in trace.changed.items()}
-        replaced |= {value: value.spec for value in trace.feeds}
-        self.peak_bytes = costs.peak_bytes(program, self.rank, replaced)
+        self.peak_bytes = costs.peak_bytes(program, self.rank, trace.replaced())
+        self._meshes = meshes
 
-    def seconds(self, **rates: float) -> float:
+    def seconds(self, **rates: Any) -> float:
         """A rough time for one call. `rates` are those of `sw.auto_shard`."""
-        speed = Rates(**rates)
-        return (
-            len(self.events) * speed.latency
-            + self.bytes_received / speed.bandwidth
-            + self.flops / speed.flop_rate
-            + costs.touched_bytes(self.program, self.rank) / speed.memory_bandwidth
-        )
+        return seconds(self.program, self.rank, Rates.of(rates, self._meshes))
 
     def __str__(self) -> str:
         times: Counter[tuple[str, ...]] = Counter()

@@ -9,7 +9,7 @@ from typing import Any
 
 from shardwise.comm.log import format_table
 from shardwise.errors import ArgumentError
-from shardwise.graph.planning.dry_run import DryRun, Specs, shapes_only
+from shardwise.graph.planning.dry_run import DryRun, Layouts, shapes_only
 from shardwise.graph.planning.explanation import Explanation
 from shardwise.layout import Placement
 from shardwise.runtime.access import relayout
@@ -23,8 +23,8 @@ from shardwise.runtime.trees import mapped, walk
 class Plan:
     """`plan[tensor]` gives a tensor's placements, and `plan.args` has them in place of the arguments."""
 
-    def __init__(self, run: DryRun, specs: Specs) -> None:
-        self._run, self._specs = run, specs
+    def __init__(self, run: DryRun, layouts: Layouts) -> None:
+        self._run, self._layouts, self._specs = run, layouts, layouts.specs
         self.args = tuple(
             mapped(self.__getitem__, argument, DistTensor, dataclasses.is_dataclass) for argument in run.args
         )
@@ -37,7 +37,7 @@ class Plan:
     @cached_property
     def explanation(self) -> Explanation:
         """What `sw.explain` would say once the plan is applied."""
-        return Explanation(self._run.trace(self._specs))
+        return Explanation(self._run.trace(self._layouts))
 
     def apply(self) -> None:
         """Reshard the arguments, parameters and state in place, so that optimizers still refer to them."""
@@ -45,6 +45,8 @@ class Plan:
             has_data = getattr(tensor._block, "block", None) is not NO_DATA
             with no_grad() if has_data else shapes_only():
                 relayout(tensor, moved(tensor.detach(), spec.attr, "plan"), spec.gathered)
+        for module, placements in self._layouts.outputs.items():
+            module._output_placements = placements
 
     def __str__(self) -> str:
         names = _names(self._run.fn) | {
@@ -54,13 +56,17 @@ class Plan:
             (names.get(id(t), "state"), str(list(spec.shape)), str(spec.attr), "yes" if spec.gathered else "")
             for t, spec in self._specs.items()
         ]
+        for module, placed in self._layouts.outputs.items():
+            if placed:
+                text = ", ".join(f"{dim}: {placement}" for dim, placement in placed.items())
+                rows.append((f"{names.get(id(module), type(module).__name__)}:output", "", f"[{text}]", ""))
         return format_table(("tensor", "shape", "placements", "gathered for use"), rows)
 
     __repr__ = __str__
 
 
 def _names(fn: Any) -> dict[int, str]:
-    """Labels for the tensors in the variables of a function, and in the modules and optimizers there."""
+    """Labels for the tensors and modules in the variables of a function, and in those and its optimizers."""
     fn = inspect.unwrap(fn)
     roots = {"args": fn.args} if isinstance(fn, partial) else {"self": getattr(fn, "__self__", fn)}
     if inspect.isfunction(fn):
@@ -70,7 +76,7 @@ def _names(fn: Any) -> dict[int, str]:
     def opens(node: Any) -> bool:
         return node is roots.get("self") is not None or hasattr(type(node), "zero_grad")
 
-    paths = [(path, node) for path, node in walk(roots, opens) if isinstance(node, DistTensor)]
+    paths = [(path, node) for path, node in walk(roots, opens) if isinstance(node, DistTensor) or opens(node)]
     # The first name without a private part wins.
     paths.sort(key=lambda entry: any(str(key).startswith("_") for key in entry[0]))
     return {id(tensor): ".".join(map(str, path)) for path, tensor in reversed(paths)}

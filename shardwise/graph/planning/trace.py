@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from shardwise.graph.passes import optimize
+from shardwise.graph.passes.simplify import scatter_reductions, share_repeats
 from shardwise.graph.program import Node, Program, Value
 from shardwise.graph.recording.recorder import Cache, Recorder, Segment
 from shardwise.graph.recording.segment import Build, Prefix
@@ -37,7 +38,10 @@ class Trace(Recorder):
         """Those that it finds as a `.grad`."""
         self.feeds: list[Value] = []
         """What it makes from plain arrays."""
+        self.results: list[tuple[Any, Value | None]] = []
+        """Each call of a module, with the tensor that it computed if it returned just one."""
         self.has_new_state = False
+        self._returned: list[tuple[Any, int]] = []
         self._segments: list[tuple[Program, dict[Value, Value]]] = []
         """Each with the earlier values that its inputs are."""
         self._values: weakref.WeakKeyDictionary[Pending, Value] = weakref.WeakKeyDictionary()
@@ -60,6 +64,22 @@ class Trace(Recorder):
 
     def optimized(self) -> Program:
         return self._joined(optimize)
+
+    def simplified(self) -> Program:
+        """After only those passes that remove transfers."""
+        return self._joined(lambda program: scatter_reductions(share_repeats(program)))
+
+    def replaced(self) -> dict[Value, TensorSpec]:
+        """The inputs that the caller does not keep, with the specs of what takes their places."""
+        changed = {self.held[tensor]: spec for tensor, spec in self.changed.items()}
+        return changed | {value: value.spec for value in self.feeds}
+
+    def returned(self, module: Any, result: Any) -> None:
+        pending = getattr(result, "_block", None)
+        if type(pending) is Pending and pending.segment is self._segment:
+            self._returned.append((module, pending.place))
+        else:
+            self.results.append((module, self._values.get(pending) if type(pending) is Pending else None))
 
     def _joined(self, rewrite: Callable[[Program], Program]) -> Program:
         nodes: list[Node] = []
@@ -112,6 +132,8 @@ class Trace(Recorder):
     def _execute(self, segment: Segment, build: Build, alive: list[Pending]) -> None:
         program = build.program([pending.place for pending in alive], bool(segment.group))
         self._segments.append((program, {new: segment.memory[build.inputs[new]] for new in program.inputs}))
+        self.results += [(module, build.values.get(place)) for module, place in self._returned]
+        self._returned.clear()
         for pending, value in zip(alive, program.outputs, strict=True):
             pending.block, self._values[pending] = NO_DATA, value
 
