@@ -1,5 +1,6 @@
 """Meshes, layouts and inputs for tests that compare with plain NumPy."""
 
+import contextlib
 import itertools
 
 import numpy as np
@@ -12,6 +13,16 @@ from shardwise import Partial, Replicate, Shard
 def slow(*values):
     """A case of `parametrize` that `make test` leaves out."""
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@contextlib.contextmanager
+def without_fallback():
+    """Whatever would gather raises, and results stay split."""
+    limit = sw.set_fallback_limit(0)
+    try:
+        yield
+    finally:
+        sw.set_fallback_limit(limit)
 
 
 def world_meshes():

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from shardwise.errors import UsageError
+from shardwise.layout import as_shape
 from shardwise.ops import backward, protocols
-from shardwise.ops.elementwise.in_place import update
+from shardwise.ops.elementwise import reinterpreting
+from shardwise.ops.elementwise.in_place import refuse_selection, update
 from shardwise.ops.elementwise.ufuncs import ufunc_op
 from shardwise.ops.indexing import keys
+from shardwise.ops.indexing.flat import Flat
 from shardwise.ops.linalg.matmul import matmul
 from shardwise.ops.shape import axes, unpacking
 from shardwise.ops.views import transposed
 from shardwise.runtime import moves
 from shardwise.runtime.dispatch import bind
+from shardwise.runtime.mode import switched
 from shardwise.runtime.registry import HANDLERS
 from shardwise.runtime.tensor import DistTensor
 
@@ -27,8 +33,8 @@ _ARITHMETIC = {
 _ORDER = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
 _UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
 _LIKE_FUNCTIONS = (
-    "all any argmax argmin argsort astype clip cumprod cumsum diagonal dot max mean min nonzero prod ravel "
-    "repeat round squeeze std sum swapaxes take trace var"
+    "all any argmax argmin argpartition argsort astype choose clip cumprod cumsum diagonal dot max mean min "
+    "nonzero prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var"
 )
 
 
@@ -73,6 +79,29 @@ def _sort(self: DistTensor, axis: int = -1, **options: Any) -> None:
     self[...] = np.sort(self, axis, **options)
 
 
+def _partition(self: DistTensor, kth: Any, axis: int = -1, **options: Any) -> None:
+    with switched(released_layouts=False):
+        self[...] = np.partition(self, kth, axis, **options)
+
+
+def _resize(self: DistTensor, *shape: Any, refcheck: bool = True) -> None:
+    """Unlike `np.resize`, it fills up with zeros."""
+    refuse_selection(self, "resize")
+    if self.requires_grad:
+        raise UsageError("resize would change the shape of a tensor that needs a gradient; use np.resize")
+    new = as_shape(shape[0] if len(shape) == 1 else shape or self.shape)
+    kept = self.ravel()[: math.prod(new)]
+    filled: Any = np.pad(kept, (0, math.prod(new) - kept.size))
+    self._become(filled.reshape(new))
+
+
+def _item(self: DistTensor, *index: Any) -> Any:
+    if not index:
+        return moves.item(self)
+    key = index[0] if len(index) == 1 else index
+    return moves.item(self[key] if isinstance(key, tuple) else self.flat[key])
+
+
 def _conjugate(self: DistTensor) -> Any:
     return np.conjugate(self) if self.dtype.kind == "c" else self.copy()
 
@@ -106,13 +135,21 @@ _METHODS: dict[str, Any] = {
     "reshape": _reshape,
     "transpose": _transpose,
     "sort": _sort,
+    "partition": _partition,
+    "resize": _resize,
+    "compress": lambda self, condition, *args, **options: np.compress(condition, self, *args, **options),
+    "put": lambda self, indices, values, mode="raise": np.put(self, indices, values, mode),
+    "flat": property(Flat, lambda self, values: Flat(self).__setitem__(slice(None), values)),
+    "view": reinterpreting.view,
+    "byteswap": reinterpreting.byteswap,
+    "tobytes": lambda self, order="C": np.asarray(self).tobytes(order),
     "fill": lambda self, value: keys.setitem(self, ..., value),
     "conj": _conjugate,
     "conjugate": _conjugate,
     "reshard": moves.reshard,
     "to": moves.to,
     "numpy": moves.whole_value,
-    "item": moves.item,
+    "item": _item,
     "backward": backward.backward,
     "grad": property(backward.gradient_of, backward.set_gradient),
 }

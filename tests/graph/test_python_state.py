@@ -176,13 +176,13 @@ def test_a_whole_solver_with_its_test_masks_and_fallbacks(mesh):
         x = np.ones_like(a)
         while float(abs(x * x - a).max()) > 1e-12:
             x = (x + a / x) / 2
-        return x[x > 1], np.polyfit(np.arange(5), x.numpy(), 1), np.i0(x.reshard(None))
+        return x[x > 1], np.polyfit(np.arange(5), x.numpy(), 1), np.poly(x.reshard(None))
 
     a, solve = np.arange(1.0, 6), sw.compile(root)
-    large, fit, bessel = solve(split(a, mesh))
+    large, fit, product = solve(split(a, mesh))
     assert_same(large, np.sqrt(a[1:]))
     np.testing.assert_allclose(fit, np.polyfit(np.arange(5), np.sqrt(a), 1))
-    assert_same(bessel, np.i0(np.sqrt(a)))
+    assert_same(product, np.poly(np.sqrt(a)))
     solve(split(a + 100, mesh))
     assert solve.program.op_counts["divide"] > 10
 

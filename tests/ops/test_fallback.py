@@ -50,15 +50,15 @@ def test_no_implicit_comm_forbids_it(x):
 
 
 def test_nested_arguments_and_results(x):
-    assert_same(np.block([[x, x], [A, x]]), np.block([[A, A], [A, A]]))
-    assert_same(np.linalg.slogdet(x[:3]).logabsdet, np.linalg.slogdet(A[:3]).logabsdet)
+    assert_same(np.polydiv(x[0], [x[1, 0], 2])[1], np.polydiv(A[0], [A[1, 0], 2])[1])
+    assert_same(np.linalg.svd(x[:3], hermitian=True).S, np.linalg.svd(A[:3], hermitian=True).S)
     assert np.array2string(x) == np.array2string(A)
 
 
 def test_options_and_methods_without_a_rule(x):
-    assert_same(np.linalg.norm(x, "nuc"), np.linalg.norm(A, "nuc"))
+    assert_same(np.linalg.cond(x[:3], 1), np.linalg.cond(A[:3], 1))
     assert_same(np.histogram(x, "auto")[0], np.histogram(A, "auto")[0])
-    assert_same(np.add.reduceat(x, [0, 4]), np.add.reduceat(A, [0, 4]))
+    assert_same(np.hypot.reduceat(x, [0, 4]), np.hypot.reduceat(A, [0, 4]))
     assert_same(np.hypot.reduce(x), np.hypot.reduce(A))
 
 

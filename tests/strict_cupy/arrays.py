@@ -172,7 +172,7 @@ def _wrap(result, inputs):
         return (list if isinstance(result, list) else tuple)(_wrap(part, inputs) for part in result)
     if not isinstance(result, np.ndarray | np.generic):
         return result
-    if isinstance(result, np.ndarray):
+    if isinstance(result, np.ndarray) and not result.flags.writeable:
         # CuPy has no read-only arrays.
         result.flags.writeable = True
     for given in inputs:

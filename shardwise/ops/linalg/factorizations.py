@@ -11,6 +11,7 @@ import numpy as np
 from shardwise.backend.devices import Array, array_module
 from shardwise.errors import ShardwiseError, UsageError
 from shardwise.layout import Shape
+from shardwise.ops.composing import composes
 from shardwise.ops.whole_axes import never_silently_gathered
 from shardwise.rules import Signature
 from shardwise.runtime.dispatch import Function
@@ -19,7 +20,7 @@ from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
 
 # NumPy keeps its named tuples in a private module.
-_SVDResult = type(np.linalg.svd([[1.0]]))
+_SlogdetResult = type(np.linalg.slogdet([[1.0]]))
 _EighResult = type(np.linalg.eigh([[1.0]]))
 
 
@@ -55,7 +56,7 @@ def matrix_op(
     """`results(rows, columns, **options)` gives the shapes of what one matrix yields."""
 
     def signature(a: Shape, **options: Any) -> Signature:
-        _require_matrices(a, square)
+        require_matrices(a, square)
         stack, shapes = tuple(range(len(a) - 2)), results(*a[-2:], **options)
         outputs = tuple(stack + (None,) * len(shape) for shape in shapes)
         return Signature(((*stack, None, None),), outputs, tuple(a[:-2] + shape for shape in shapes))
@@ -63,10 +64,12 @@ def matrix_op(
     def kernel(a: Array, **options: Any) -> Any:
         return local_linalg(name, a, **options)
 
-    return Function(name, signature, kernel, dtype=linalg_dtypes(name), raises=True, **declared)
+    return Function(
+        name, signature, **{"kernel": kernel, "dtype": linalg_dtypes(name), **declared}, raises=True
+    )
 
 
-def _require_matrices(shape: Shape, square: bool) -> None:
+def require_matrices(shape: Shape, square: bool) -> None:
     if len(shape) < 2 or (square and shape[-2] != shape[-1]):
         raise LinAlgError(
             f"expected a{' square' * square} matrix or a stack of them, but the shape is {shape}"
@@ -78,7 +81,7 @@ def adjoint(x: Any) -> Any:
 
 
 def _solve_signature(a: Shape, b: Shape) -> Signature:
-    _require_matrices(a, square=True)
+    require_matrices(a, square=True)
     return Signature.parse("...nn,...nk->...nk", (a, b), whole="n")
 
 
@@ -121,7 +124,7 @@ def _svd_gradient(g: Any, out: Any, a: DistTensor, full_matrices: bool, compute_
     if not compute_uv or (full_matrices and a.shape[-2] != a.shape[-1]):
         if g_u is not None or g_vh is not None:
             raise UsageError("svd: the extra singular vectors have no gradient; pass full_matrices=False")
-        out = _svd(a, full_matrices=False, compute_uv=True)
+        out = svd_op(a, full_matrices=False, compute_uv=True)
     u, s, vh = out
     terms = [] if g_s is None else [u * g_s[..., None, :] @ vh]
     if g_u is not None:
@@ -137,6 +140,13 @@ def _through_left_vectors(g: Any, u: Any, s: Any) -> Any:
     # On the diagonal is a complex vector's phase, which u and v share equally.
     gaps = np.where(np.eye(s.shape[-1], dtype=bool), 4 * row**2, row**2 - s[..., None] ** 2)
     return u @ ((within - adjoint(within)) / gaps * row) + (g - u @ within) / row
+
+
+def _slogdet_gradient(g: Any, out: Any, a: DistTensor) -> tuple[Any]:
+    """The logarithm of a complex determinant has the sign's phase as its imaginary part."""
+    g_sign, g_size = (np.zeros_like(x) if given is None else given for given, x in zip(g, out, strict=True))
+    weight = g_size + 1j * (g_sign * out[0]).imag if a.dtype.kind == "c" else g_size
+    return (weight[..., None, None] * _inv(a).mT,)
 
 
 def _svd_shapes(m: int, n: int, *, full_matrices: bool, compute_uv: bool) -> list[Shape]:
@@ -161,7 +171,12 @@ _det = matrix_op(
 )
 _cholesky = matrix_op("cholesky", lambda m, n: [(n, n)], gradient=_cholesky_gradient, saves=("out",))
 _eigh = matrix_op("eigh", lambda m, n, UPLO: [(n,), (n, n)], gradient=_eigh_gradient, saves=("out",))
-_svd = matrix_op("svd", _svd_shapes, square=False, gradient=_svd_gradient)
+_eigvalsh = matrix_op(
+    "eigvalsh", lambda m, n, UPLO: [(n,)], saves=(0,),
+    gradient=lambda g, _, a, UPLO: _eigh_gradient((g, None), _eigh(a, UPLO=UPLO), a, UPLO),
+)  # fmt: skip
+_slogdet = matrix_op("slogdet", lambda m, n: [(), ()], gradient=_slogdet_gradient)
+svd_op = matrix_op("svd", _svd_shapes, square=False, gradient=_svd_gradient)
 
 
 @implements(np.linalg.solve)
@@ -192,7 +207,11 @@ def eigh(a: DistTensor, UPLO: str = "L") -> Any:
     return _EighResult(*never_silently_gathered(_eigh, "eigh", a, UPLO=UPLO.upper()))
 
 
-@implements(np.linalg.svd)
-def svd(a: DistTensor, full_matrices: bool = True, compute_uv: bool = True) -> Any:
-    result = never_silently_gathered(_svd, "svd", a, full_matrices=full_matrices, compute_uv=compute_uv)
-    return _SVDResult(*result) if compute_uv else result
+@composes(np.linalg.eigvalsh)
+def eigvalsh(a: DistTensor, UPLO: str = "L") -> Any:
+    return never_silently_gathered(_eigvalsh, "eigvalsh", a, UPLO=UPLO.upper())
+
+
+@composes(np.linalg.slogdet)
+def slogdet(a: DistTensor) -> Any:
+    return _SlogdetResult(*never_silently_gathered(_slogdet, "slogdet", a))

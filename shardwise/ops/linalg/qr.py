@@ -13,6 +13,7 @@ import numpy as np
 from shardwise.backend import buffers
 from shardwise.backend.devices import Array, array_module
 from shardwise.layout import DistAttr, Shape, parts
+from shardwise.ops.composing import SMALL_BYTES
 from shardwise.ops.linalg.factorizations import adjoint, linalg_dtypes, local_linalg, matrix_op, solve_op
 from shardwise.ops.whole_axes import never_silently_gathered
 from shardwise.rules import Signature
@@ -23,9 +24,6 @@ from shardwise.runtime.registry import implements
 from shardwise.runtime.tensor import DistTensor
 
 _QRResult: Any = type(np.linalg.qr([[1.0]]))
-
-# Triangles that outweigh the matrix amount to gathering it, which is worth a warning above this size.
-_SMALL_BYTES = 1024**2
 
 
 def _gradient(g: Any, out: Any, *_: Any) -> Any:
@@ -103,18 +101,19 @@ def _joined(a: Array, q: Array, triangles: Array, top: Array, *, site: Site) -> 
 def qr(a: DistTensor, mode: str = "reduced") -> Any:
     if mode not in ("reduced", "r"):
         return NotImplemented
-    q, r = _tall_skinny(a) if _is_tall_and_sharded(a) else never_silently_gathered(_qr, "qr", a)
+    q, r = tall_skinny(a) if is_tall_and_sharded(a) else never_silently_gathered(_qr, "qr", a)
     return r if mode == "r" else _QRResult(q, r)
 
 
-def _is_tall_and_sharded(a: DistTensor) -> bool:
+def is_tall_and_sharded(a: DistTensor) -> bool:
     count = a.mesh.count(a.dist_attr.sharded_dims)
     if a.ndim != 2 or count == 1 or not 0 < a.shape[1] < a.shape[0]:
         return False
-    return count * a.shape[1] ** 2 * a.itemsize <= max(a.nbytes, _SMALL_BYTES)
+    # Triangles that outweigh the matrix amount to gathering it.
+    return count * a.shape[1] ** 2 * a.itemsize <= max(a.nbytes, SMALL_BYTES)
 
 
-def _tall_skinny(a: DistTensor) -> tuple[DistTensor, DistTensor]:
+def tall_skinny(a: DistTensor) -> tuple[DistTensor, DistTensor]:
     by_rows = DistAttr(a.mesh, [a.dist_attr.sharded_dims, ()])
     a = moved(a, by_rows, "qr")
     q, triangles = _of_blocks(a.detach(), layout=by_rows, count=by_rows.part_count(0))

@@ -15,6 +15,7 @@ from shardwise.errors import ArgumentError, ShapeError
 from shardwise.layout import DistAttr, Shape, TensorSpec, normalize_axes
 from shardwise.ops.elementwise.gradients import masked
 from shardwise.ops.elementwise.ufuncs import astype, require_cast
+from shardwise.ops.released import as_released
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.cost import STRIDED_VIEW
@@ -244,9 +245,17 @@ def _reduce_method(function: Any, array: Any, axis: Any = 0, dtype: Any = None, 
         if function not in (sum, prod):
             return NotImplemented
         options["dtype"] = dtype
-    if function in (any, all) and "initial" in options:
+    axis = None if axis == 0 and not array.ndim else axis
+    if function not in (any, all) or "initial" not in options:
+        return function(array, axis, **options)
+    initial, combine = options.pop("initial"), np.logical_or if function is any else np.logical_and
+    if initial is None:
         return NotImplemented
-    return function(array, None if axis == 0 and not array.ndim else axis, **options)
+    return as_released(
+        f"{combine.__name__}.reduce",
+        (array, options),
+        lambda: combine(function(array, axis, **options), bool(initial)),
+    )
 
 
 for _ufunc, _function in {

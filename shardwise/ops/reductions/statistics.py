@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ from shardwise.backend.devices import Array, array_module
 from shardwise.backend.dtypes import identity, is_inexact, working_dtype
 from shardwise.errors import ArgumentError, DTypeError, ShapeError, ShardwiseError
 from shardwise.layout import Shape, normalize_axes, normalize_axis
+from shardwise.ops.composing import composes, refuse, tensors
 from shardwise.ops.elementwise.gradients import masked
 from shardwise.ops.elementwise.ufuncs import astype
 from shardwise.ops.reductions import basic as reductions
 from shardwise.ops.reductions.basic import count_of, mean_dtype, reduction_signature, selected, spread
+from shardwise.ops.released import as_released
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.dispatch import Function, declare
@@ -169,6 +172,12 @@ def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any =
     return (sizes ** float(ord)).sum(axis, keepdims=keepdims) ** (1 / float(ord))
 
 
+def _spectral_norm(x: Any, ord: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
+    values = np.linalg.svdvals(np.moveaxis(x, axes, (-2, -1)))
+    norm = values.sum(-1) if ord == "nuc" else values[..., 0 if ord > 0 else -1].copy()
+    return np.expand_dims(norm, axes) if keepdims else norm
+
+
 @implements(np.linalg.norm)
 def _norm(x: DistTensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     axes = normalize_axes(axis, x.ndim)
@@ -178,6 +187,8 @@ def _norm(x: DistTensor, ord: Any = None, axis: Any = None, keepdims: bool = Fal
         raise ShapeError(f"a norm is taken over one axis or two, not {len(axes)}; see np.linalg.vector_norm")
     if ord in (None, "fro", "f"):
         return _vector_norm(x, axis=axes, keepdims=keepdims)
+    if ord in (2, -2, "nuc") and x.size:
+        return as_released("norm", x, lambda: _spectral_norm(x, ord, axes, keepdims))
     if ord not in (1, -1, np.inf, -np.inf):
         return NotImplemented
     sums = _vector_norm(x, axis=axes[abs(ord) != 1], keepdims=True, ord=1)
@@ -245,16 +256,43 @@ implements(np.nanprod)(_skipping_nan(reductions.prod))
 implements(np.nanmean)(_skipping_nan(reductions.mean))
 
 
-def _nan_extreme(reduction: str) -> Callable[..., DistTensor]:
-    def handler(a: DistTensor, axis: Any = None, *, keepdims: bool = False) -> Any:
-        if not is_inexact(a.dtype):
-            return getattr(a, reduction)(axis, keepdims=keepdims)
-        known = a == a
-        best = getattr(selected(a, known, identity(reduction, a.dtype)), reduction)(axis, keepdims=keepdims)
-        return np.where(known.any(axis, keepdims=keepdims), best, a.dtype.type(np.nan))
+def _nan_extreme(reduction: str, a: Any, axis: Any, keepdims: bool, initial: Any, where: Any) -> Any:
+    extreme = getattr(reductions, reduction)
+    if not is_inexact(a.dtype):
+        return extreme(a, axis, keepdims=keepdims, initial=initial, where=where)
+    if initial is None and where is not True:
+        raise ArgumentError(f"nan{reduction} with where= needs initial=, for when no element is left")
+    known = a == a if where is True else (a == a) & where
+    if initial is not None and initial == initial:
+        return extreme(a, axis, keepdims=keepdims, initial=initial, where=known)
+    neutral = identity(reduction, a.dtype)
+    best = extreme(selected(a, known, neutral), axis, keepdims=keepdims, initial=initial and neutral)
+    return np.where(known.any(axis, keepdims=keepdims), best, a.dtype.type(np.nan))
 
-    return handler
+
+def _register_nan_extreme(reduction: str, function: Any, ufunc: np.ufunc, position: Any) -> None:
+    @implements(function)
+    def extreme(
+        a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+    ) -> Any:
+        compute = partial(_nan_extreme, reduction, a, axis, keepdims, initial, where)
+        return compute() if initial is None else as_released(function.__name__, (a, where), compute)
+
+    @composes((ufunc, "reduce"))
+    def reduce(
+        array: Any, axis: Any = 0, *, keepdims: bool = False, initial: Any = None, where: Any = True
+    ) -> Any:
+        array = tensors(array, where)[0]
+        return _nan_extreme(reduction, array, axis if array.ndim else None, keepdims, initial, where)
+
+    @composes(position)
+    def first_place(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+        if is_inexact(a.dtype) and a.size:
+            known = a == a
+            refuse(~known.any(axis), ArgumentError, f"{position.__name__} met a slice that is all NaN")
+            a = selected(a.detach(), known, identity(reduction, a.dtype))
+        return getattr(a, f"arg{reduction}")(axis, keepdims=keepdims)
 
 
-implements(np.nanmax)(_nan_extreme("max"))
-implements(np.nanmin)(_nan_extreme("min"))
+_register_nan_extreme("max", np.nanmax, np.fmax, np.nanargmax)
+_register_nan_extreme("min", np.nanmin, np.fmin, np.nanargmin)
