@@ -10,6 +10,7 @@ from shardwise.launch.pytest_reports import size_of
 # From these sizes on, blocks take other paths: fused kernels, BLAS, pooled memory, donation.
 THRESHOLDS = {
     "backend.buffers": ["POOLED_BYTES"],
+    "graph.passes.fusion": ["FUSED_FROM_ELEMENTS"],
     "kernels.blas": ["MKL_FROM_MULTIPLICATIONS"],
     "kernels.registry": ["ACCELERATED_FROM_ELEMENTS"],
     "kernels.reference.differences": ["_COPIED_BELOW_BYTES"],

@@ -23,6 +23,7 @@ from shardwise.layout import DistAttr, Shape, TensorSpec, box_shape, part, resiz
 
 # Up to this size, two ranks finish an allreduce sooner by swapping whole terms than halves.
 SWAP_TERMS_BYTES = 2 * 1024**2
+_PACKED_ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,9 @@ class Transfer:
 
     With `halo`, a rank leaves out what it holds: its new block joins what it wants before and after its own
     part of that axis. The layout must stay as it is, and the other axes must be wanted as they are held.
+
+    With `messages`, each a sender, a receiver and a count, ranks swap stretches of flat buffers that they
+    pack themselves (see `packed_places`). The source only stands for all that is sent.
     """
 
     source: TensorSpec
@@ -41,6 +45,7 @@ class Transfer:
     wanted: Parts | None = None
     held: Parts | None = None
     halo: int | None = None
+    messages: tuple[tuple[int, int, int], ...] | None = None
 
     def held_shape(self, rank: int) -> Shape:
         return box_shape(tiling(self.source.shape, self.source.attr, self.held).box(rank))
@@ -49,6 +54,8 @@ class Transfer:
         where = "" if self.target.mesh == self.source.mesh else f" on {self.target.mesh}"
         window = "" if self.wanted is None else f", indices {_summary(self.wanted)}"
         halo = "" if self.halo is None else f", halo along axis {self.halo}"
+        if self.messages is not None:
+            return f"halos of {self.source.nbytes:,} bytes in all"
         return f"{self.source} -> {self.target}{where}{window}{halo}"
 
 
@@ -87,7 +94,15 @@ class Step:
         transfer = self.transfer
         meshes = (transfer.source.mesh.ranks, transfer.source.mesh.shape, transfer.target.mesh.ranks)
         text = repr(
-            (self.kind, str(transfer), meshes, transfer.wanted, transfer.held, transfer.source.device)
+            (
+                self.kind,
+                str(transfer),
+                meshes,
+                transfer.wanted,
+                transfer.held,
+                transfer.messages,
+                transfer.source.device,
+            )
         )
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
@@ -124,7 +139,9 @@ def reshard_cost(source: TensorSpec, target: DistAttr) -> int:
 
 
 @lru_cache(maxsize=512)
-def _stages(transfer: Transfer) -> tuple[_Reduce | _Exchange, ...]:
+def _stages(transfer: Transfer) -> tuple[_Reduce | _Exchange | _Listed, ...]:
+    if transfer.messages is not None:
+        return (_Listed(transfer),)
     source, target = transfer.source.attr, transfer.target
     plain = transfer.wanted is None and transfer.held is None and transfer.halo is None
     same_grid = _same_grid(source, target)
@@ -192,6 +209,43 @@ def _closed_up(region: Region, axis: int, gap: slice) -> Region:
     cut = region[axis]
     shift = gap.stop - gap.start if cut.start >= gap.stop else 0
     return (*region[:axis], slice(cut.start - shift, cut.stop - shift), *region[axis + 1 :])
+
+
+def packed_places(transfer: Transfer, rank: int, sent: bool) -> tuple[dict[int, slice], int]:
+    """By peer, where a listed message lies in the buffer that a rank sends or receives; and its length."""
+    places, length = {}, 0
+    for sender, receiver, count in transfer.messages or ():
+        if rank == (sender if sent else receiver):
+            places[receiver if sent else sender] = slice(length, length + count)
+            length += count + -count % _PACKED_ALIGNMENT
+    return places, length
+
+
+class _Listed:
+    """Ranks with nothing to send or receive take part too, so that all choose a transport together."""
+
+    def __init__(self, transfer: Transfer) -> None:
+        self.transfer, self.total = transfer, transfer.source.size
+
+    def step(self, rank: int) -> Step | None:
+        transfer, mesh = self.transfer, self.transfer.source.mesh
+        if rank not in mesh:
+            return None
+        sends, (receives, length) = (
+            packed_places(transfer, rank, True)[0],
+            packed_places(transfer, rank, False),
+        )
+        pairs = [
+            zip(mesh.coordinate(a), mesh.coordinate(b), strict=True) for a, b, _ in transfer.messages or ()
+        ]
+        dims = tuple(sorted({dim for pair in pairs for dim, (a, b) in enumerate(pair) if a != b}))
+        messages = tuple(
+            Message(peer, *((side[peer],) if peer in side else None for side in (sends, receives)))
+            for peer in sorted({*sends, *receives})
+        )
+        received = sum(place.stop - place.start for place in receives.values())
+        group, names = mesh.group(rank, dims), _names(transfer.target, dims)
+        return Step(transfer, "all_to_all", names, group, rank, messages, None, (length,), None, received)
 
 
 class _Reduce:

@@ -86,12 +86,8 @@ def _run(node: Node, fetch: Any, spare: list[tuple[int, int]], memory: list[Any]
 def reusable(node: Node, ending: list[Value]) -> list[int]:
     """The operands whose memory the op may take over, given the values that it is the last to read."""
     call = node.call
-    if not call.reuses_memory:
-        return []
-    dying = [index for index, operand in enumerate(node.operands) if operand in ending]
-    if call.op.overwrites:
-        return [i for i in dying if i in call.op.overwrites and node.inputs.count(node.operands[i]) == 1]
-    return [index for index in dying if call.ready[index] is call.output]
+    dying = [index for index in call.donatable if node.operands[index] in ending]
+    return [i for i in dying if not call.op.overwrites or node.inputs.count(node.operands[i]) == 1]
 
 
 def _fetcher(places: list[int]) -> Callable[[list[Any]], Any]:

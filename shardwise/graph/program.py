@@ -39,10 +39,11 @@ class Value:
 class Number:
     """A scalar operand. Its value is an input of each run."""
 
-    __slots__ = ("dtype",)
+    __slots__ = ("dtype", "promotes_as")
 
-    def __init__(self, dtype: np.dtype) -> None:
-        self.dtype = dtype
+    def __init__(self, kind: type) -> None:
+        self.dtype = np.dtype(kind)
+        self.promotes_as = kind if kind in (int, float, complex) else self.dtype
 
 
 class Context(NamedTuple):
@@ -93,6 +94,11 @@ class Node:
     def is_reshard(self) -> bool:
         return self.call.op.name == "reshard"
 
+    @property
+    def structure(self) -> tuple[str, ...]:
+        """The ops of a loop. Loops that differ in it are compiled apart."""
+        return tuple(member.name for member in self.call.members)
+
     def reading(self, renamed: dict[Value, Value]) -> Node:
         if not any(operand in renamed for operand in self.operands):
             return self
@@ -110,11 +116,12 @@ class Program:
     outputs: list[Value]
     is_agreed: bool = False
     """Whether the ranks have made sure that they all run this very program."""
+    may_fuse: bool = True
 
     @property
     def op_counts(self) -> Counter[str]:
         """How often each op runs, by its public name."""
-        return Counter(node.name for node in self.nodes)
+        return Counter(op.name for node in self.nodes for op in node.call.members or [node])
 
     def with_nodes(self, nodes: list[Node], renamed: dict[Value, Value] | None = None) -> Program:
         outputs = [(renamed or {}).get(value, value) for value in self.outputs]
@@ -147,22 +154,28 @@ class Program:
 
     def __str__(self) -> str:
         values = [*self.inputs, *(value for node in self.nodes for value in node.results)]
+        values += [member.output for node in self.nodes for member in node.call.members]
+        values = list(dict.fromkeys(values))
         labels = {value: f"%{number}" for number, value in enumerate(values)}
 
         def listed(operands: Sequence[Any]) -> list[str]:
             return [labels[operand] if type(operand) is Value else "number" for operand in operands]
+
+        def line(node: Node, *notes: str) -> str:
+            arguments = ", ".join(listed([o for o in node.operands if o is not None]) + _options(node))
+            return (
+                f"{', '.join(listed(node.results))} = {node.name}({arguments})"
+                f" : {', '.join(str(value.spec) for value in node.results)}"
+                f"  # {'; '.join([node.context.source, *notes])}"
+            )
 
         lines = [
             f"{labels[v]} = {'parameter' if v.is_parameter else 'input'} : {v.spec}" for v in self.inputs
         ]
         for node in self.nodes:
             moves = [text for _, transfer in node.call.transfers for text in _described(transfer)]
-            arguments = ", ".join(listed([o for o in node.operands if o is not None]) + _options(node))
-            lines.append(
-                f"{', '.join(listed(node.results))} = {node.name}({arguments})"
-                f" : {', '.join(str(value.spec) for value in node.results)}"
-                f"  # {'; '.join([node.context.source, *moves])}"
-            )
+            lines.append(line(node, *moves))
+            lines += [f"    {line(member)}" for member in node.call.members]
         return "\n".join([*lines, f"return {', '.join(listed(self.outputs))}"])
 
     def __repr__(self) -> str:

@@ -84,6 +84,11 @@ class Site:
 class Call:
     """Making a Call is pure. It looks at this process's rank only when it is bound."""
 
+    kinds: tuple[type, ...] = ()
+    """The operands' types, which tell Python's numbers from NumPy's."""
+    members: tuple[Any, ...] = ()
+    """Of a fused loop, the ops that it stands for."""
+
     def __init__(
         self,
         op: Op,
@@ -118,9 +123,10 @@ class Call:
         """The Python integers that the kernel is sure to take; None if it gets none that it could refuse."""
         self.may_cut = bool(self.cost or self.may_raise or self.safe_ints)
         """Whether a recorder must look at it before it puts it off."""
-        self.reuses_memory = bool(op.overwrites) or (
-            op.takes_out and getattr(self.output, "nbytes", 0) >= OVERWRITTEN_FROM_BYTES
-        )
+        self.donatable: tuple[int, ...] = op.overwrites
+        """The inputs whose memory an output can take."""
+        if op.takes_out and getattr(self.output, "nbytes", 0) >= OVERWRITTEN_FROM_BYTES:
+            self.donatable = tuple(at for at, spec in enumerate(ready) if spec is self.output)
         self.kernel: Callable[..., Any] | None = None
         """Bound to this rank and the options; None until then, and on ranks that hold no output."""
         self.direct: Callable[..., Any] | None = None

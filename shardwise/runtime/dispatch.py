@@ -75,6 +75,7 @@ def bind(
         return bind(op, operands, attrs, layout, donate, runs)
     if call is None:
         call = op.make_call([getattr(operand, "_spec", operand) for operand in operands], layout, attrs)
+        call.kinds = tuple(map(type, operands))
         if len(_calls) >= CACHED_CALLS:
             for old in list(_calls)[: CACHED_CALLS // 4]:
                 _calls.pop(old, None)

@@ -35,7 +35,7 @@ class Interpreter:
                 blocks[index] = block_of(operands[index])
             index += 1  # noqa: SIM113  (enumerate would add a tenth to a small op)
         try:
-            if donate and call.reuses_memory:
+            if donate and call.donatable:
                 del block
                 held = [i for i in donate if blocks[i] is not None and blocks[i] is operands[i]._block]
                 return call.run(blocks, [i for i in held if buffers.is_exclusive(blocks, i, 1)])

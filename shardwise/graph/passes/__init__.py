@@ -1,6 +1,7 @@
 """Rewrites that keep a program's values. They depend on specs alone, so every rank makes the same."""
 
 from shardwise.graph.passes.buckets import merge_small_reductions
+from shardwise.graph.passes.fusion import fuse_loops
 from shardwise.graph.passes.simplify import drop_dead_code, scatter_reductions, share_repeats
 from shardwise.graph.passes.weight_gradients import fuse_weight_gradients
 from shardwise.graph.program import Program
@@ -11,6 +12,7 @@ _PASSES = (
     scatter_reductions,
     fuse_weight_gradients,
     drop_dead_code,
+    fuse_loops,
     merge_small_reductions,
 )
 

@@ -12,6 +12,7 @@ from shardwise.comm.log import active_logs, made_at, user_source
 from shardwise.comm.settings import settings
 from shardwise.comm.timeline import recordings
 from shardwise.comm.world import rank
+from shardwise.graph.passes.fusion import MOST_STRUCTURES
 from shardwise.graph.program import moved_operands
 from shardwise.graph.recording.agreement import agreed_results
 from shardwise.graph.recording.segment import Build, Prefix
@@ -36,6 +37,8 @@ class Cache:
     def __init__(self) -> None:
         self.root = Prefix()
         self.ops = 0
+        self.loops: set[tuple[str, ...]] = set()
+        """The structures of those that it has run."""
 
 
 class Segment:
@@ -225,7 +228,8 @@ class Recorder(Interpreter):
                     if prefix.builds is None:
                         prefix.builds = {}
                     if parameters not in prefix.builds:
-                        prefix.builds[parameters] = Build(prefix, parameters)
+                        may_fuse = len(self.cache.loops) < MOST_STRUCTURES
+                        prefix.builds[parameters] = Build(prefix, parameters, may_fuse)
                     alive = [pending for result in segment.results if (pending := result()) is not None]
                     self._execute(segment, prefix.builds[parameters], alive)
             finally:
@@ -248,7 +252,9 @@ class Recorder(Interpreter):
                 made_at.reset(token)
             live, is_agreed = (mine, None) if agreed is None else (agreed, True)
         executor, is_new = build.executor(live, size, is_agreed)
-        self.has_built |= is_new
+        if is_new:
+            self.has_built = True
+            self.cache.loops.update(node.structure for node in executor.program.nodes if node.call.members)
         self._note_part(executor.program)
         executor.run(memory, float_errors()[0], segment.sources)
         outputs = executor.outputs

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+from shardwise.graph.codegen.native import vector_functions
 from shardwise.graph.executor import Executor
 from shardwise.graph.passes import optimize
 from shardwise.graph.program import Context, Node, Number, Program, Value, expand
@@ -33,7 +34,8 @@ class Prefix:
 class Build:
     """A sequence as a program, and that program optimized for each set of results that was still in use."""
 
-    def __init__(self, last: Prefix, parameters: Sequence[int]) -> None:
+    def __init__(self, last: Prefix, parameters: Sequence[int], may_fuse: bool) -> None:
+        self._may_fuse = may_fuse
         trail = []
         while last.parent is not None:
             trail.append(last)
@@ -54,10 +56,10 @@ class Build:
 
     def _add(self, call: Call, places: list[Any], context: Context) -> None:
         *given, first = places
-        for place, spec in zip(given, call.inputs, strict=False):
+        for place, spec, kind in zip(given, call.inputs, call.kinds, strict=False):
             if spec is not None and place not in self.values:
                 # A number's place is negative.
-                made = Number(spec.dtype) if place < 0 else Value(spec, place in self._parameters)
+                made = Number(kind) if place < 0 else Value(spec, place in self._parameters)
                 self.values[place], self.inputs[made] = made, max(place, ~place)
         nodes = expand(call, [self.values.get(place) for place in given], context)
         self.nodes += nodes
@@ -66,8 +68,9 @@ class Build:
 
     @cached_property
     def digest(self) -> int:
-        """Equal on two ranks if they recorded the same."""
-        text = repr(([(call.digest, *rest) for call, *rest in self._keys], sorted(self._parameters)))
+        """Equal on two ranks if they recorded the same, and will make the same loops of it."""
+        ops = [(call.digest, *rest) for call, *rest in self._keys]
+        text = repr((ops, sorted(self._parameters), self._may_fuse, len(vector_functions())))
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
     @cached_property
@@ -76,7 +79,7 @@ class Build:
 
     def program(self, live: Sequence[int], is_agreed: bool) -> Program:
         inputs = [value for value in self.inputs if type(value) is Value]
-        return Program(inputs, self.nodes, [self.values[place] for place in live], is_agreed)
+        return Program(inputs, self.nodes, [self.values[place] for place in live], is_agreed, self._may_fuse)
 
     def executor(self, live: tuple[int, ...], size: int, is_agreed: bool | None) -> tuple[Executor, bool]:
         """And whether it is new. With None for `is_agreed`, it runs the ops as they were called."""

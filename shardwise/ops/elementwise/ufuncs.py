@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -70,9 +71,16 @@ def ufunc_op(ufunc: np.ufunc) -> Function:
         saves=saves,
         dtype=probed(ufunc),
         takes_out=ufunc.nout == 1,
-        raises=_has_integers if ufunc is np.power else getattr(np, ufunc.__name__, None) is not ufunc,
+        raises=_has_integers if ufunc is np.power else not _is_total(ufunc),
     )
     return op
+
+
+def _is_total(ufunc: np.ufunc) -> bool:
+    """Whether it is known to refuse no value."""
+    name = ufunc.__name__
+    home = sys.modules.get("scipy.special") if name in ("erf", "erfc", "ndtr", "expit") else np
+    return getattr(home, name, None) is ufunc
 
 
 for _ufunc in list(vars(np).values()):
