@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from benchmarks import report
+from benchmarks import memory_scaling, report
 from benchmarks.contenders import CONTENDERS
 from shardwise.comm.environment import THREAD_VARIABLES
 
@@ -53,6 +53,9 @@ def main() -> None:
         options.samples.write_text(json.dumps(results))
     report.check_values(results)
     print(report.tables(results, peaks))
+    if measured := [work for work in memory_scaling.DROP_IN if re.search(options.pattern, work)]:
+        print()
+        memory_scaling.print_table(measured)
     if options.chart:
         report.draw(results, options.chart)
 

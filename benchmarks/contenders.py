@@ -12,6 +12,8 @@ CONTENDERS = {
     "one rank": ("with_shardwise", "ONE_RANK"),
     "one rank's floor": ("by_hand", "ONE_RANK_FLOOR"),
     "NumPy": ("with_shardwise", "NUMPY"),
+    "shardwise.numpy": ("drop_in", "ARRAYS"),
+    "DistTensor": ("drop_in", "TENSORS"),
 }
 ON_RANK_0 = ("JAX", "one rank", "one rank's floor", "NumPy")
 # JAX drives both cores from one process, so rank 1 sleeps meanwhile. For the others it polls: a virtual

@@ -12,16 +12,19 @@ import resource
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from tqdm import tqdm
 
 import shardwise as sw
+import shardwise.numpy as np
 from shardwise.examples.conjugate_gradient import solve
 from shardwise.examples.randomized_svd import randomized_svd
 
 MIB = 1024**2
 COLUMNS = 512
+SIZE = 48
 BY_ROWS, BY_COLUMNS = [sw.Shard(0)], [sw.Shard(1)]
 
 
@@ -40,6 +43,30 @@ WORKS = {
 }
 
 
+def heat(shape: tuple[int, int], _: Path) -> None:
+    u = np.fromfunction(lambda i, j: i * j, shape)
+    inner = u[1:-1, 1:-1]
+    inner += 0.2 * (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * inner)
+    str(u)
+
+
+def through_a_file(shape: tuple[int, int], folder: Path) -> None:
+    np.save(folder / "x.npy", np.ones(shape))
+    np.load(folder / "x.npy")
+
+
+# These make their own input, of the shape given.
+DROP_IN = {
+    "drop-in zeros": lambda shape, _: np.zeros(shape),
+    "drop-in meshgrid (two arrays)": lambda shape, _: np.meshgrid(
+        *(np.linspace(0, 1, n) for n in shape[::-1])
+    ),
+    "drop-in random normal": lambda shape, _: np.random.default_rng(0).normal(size=shape),
+    "drop-in save, then load": through_a_file,
+    "drop-in heat step and print": heat,
+}
+
+
 def peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
@@ -47,10 +74,17 @@ def peak_bytes() -> int:
 def measure(work: str, mebibytes: int, folder: Path) -> None:
     """On the ranks of a job. Rank 0 prints the bytes."""
     mesh, rng = sw.init_mesh(), sw.random.default_rng(0)
-    WORKS[work](rng.normal((256, COLUMNS), mesh, BY_ROWS), folder)
+
+    def run_on(rows: int) -> None:
+        if work in DROP_IN:
+            DROP_IN[work]((rows, COLUMNS), folder)
+        else:
+            WORKS[work](rng.normal((rows, COLUMNS), mesh, BY_ROWS), folder)
+
+    run_on(256)
     sw.release_memory()
     before = peak_bytes()
-    WORKS[work](rng.normal((mebibytes * MIB // (8 * COLUMNS), COLUMNS), mesh, BY_ROWS), folder)
+    run_on(mebibytes * MIB // (8 * COLUMNS))
     busiest = sw.from_local(peak_bytes() - before, mesh, [sw.Partial("max")], shape=()).item()
     if sw.rank() == 0:
         print(busiest)
@@ -63,22 +97,26 @@ def run(work: str, mebibytes: int, ranks: int) -> float:
         return int(subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=600).stdout) / MIB
 
 
+def print_table(works: list[str], smaller: int = SIZE, rank_counts: Sequence[int] = (2,)) -> None:
+    cases = list(itertools.product((smaller, 10 * smaller), rank_counts))
+    print("Peak MiB on a rank, and in brackets as a multiple of its shard.\n")
+    print("| work |", " | ".join(f"{size} MiB, {ranks} ranks" for size, ranks in cases), "|")
+    print("| --- |" + " ---: |" * len(cases))
+    for work in tqdm(works, leave=False, disable=None):
+        cells = [f"{(peak := run(work, *case)):.0f} ({peak * case[1] / case[0]:.1f})" for case in cases]
+        tqdm.write(f"| {work} | {' | '.join(cells)} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--size", type=int, default=48, help="MiB of the smaller input")
+    parser.add_argument("--size", type=int, default=SIZE, help="MiB of the smaller input")
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
         return measure(options.measure[0], options.size, Path(options.measure[1]))
 
-    cases = list(itertools.product((options.size, 10 * options.size), options.ranks))
-    print("Peak MiB on a rank, and in brackets as a multiple of its shard.\n")
-    print("| work |", " | ".join(f"{size} MiB, {ranks} ranks" for size, ranks in cases), "|")
-    print("| --- |" + " ---: |" * len(cases))
-    for work in tqdm(WORKS, leave=False, disable=None):
-        cells = [f"{(peak := run(work, *case)):.0f} ({peak * case[1] / case[0]:.1f})" for case in cases]
-        tqdm.write(f"| {work} | {' | '.join(cells)} |")
+    print_table([*WORKS, *DROP_IN], options.size, options.ranks)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from benchmarks import works
 COLUMNS = ("shardwise", "compiled", "DTensor", "JAX", "by hand", "floor")
 LARGE_RESHARDS = "reshard 1.5 and 64 MiB"
 LAYERS = "mlp and block"
+DROP_IN = ("elementwise", "stencil", "compiled stencil", "statistics", "matmul", "conjugate gradient")
 
 Samples = dict[tuple[str, str], list[float]]
 
@@ -37,6 +38,7 @@ TARGETS = [
     ("accumulate", "shardwise", "unfused", 1),
     *((work, "shardwise", "by hand", 1.1) for work in works.each_grid(print)),
     *((f"large {work}", "one rank", "NumPy", 1.05) for work in ("elementwise", "sum", "matmul")),
+    *((f"drop-in {work}", "shardwise.numpy", "DistTensor", 1.1) for work in DROP_IN),
     ("scaling", "shardwise", "one rank", 1 / 1.8),
     ("scaling", "floor", "one rank's floor", None),
     ("scaling", "shardwise", "floor", None),

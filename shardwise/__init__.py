@@ -37,6 +37,7 @@ from shardwise.runtime.moves import reshard
 from shardwise.runtime.profiler import profile
 from shardwise.runtime.tensor import DistTensor
 from shardwise.runtime.visualize import visualize
+from shardwise.runtime.wrappers import taking_wrappers as _taking_wrappers
 
 __version__ = "0.1.0"
 
@@ -108,3 +109,17 @@ __all__ = [
     "world_size",
     "zeros",
 ]
+
+# The functions of tensors also take the arrays of `shardwise.numpy`.
+_OF_TENSORS = (
+    "ops.elementwise",
+    "ops.indexing",
+    "ops.linalg",
+    "ops.nn",
+    "runtime.moves",
+    "runtime.visualize",
+)
+for _name in __all__:
+    _home = getattr(globals()[_name], "__module__", "").removeprefix("shardwise.")
+    if _name.islower() and (_home.startswith(_OF_TENSORS) or _name in ("annotate", "save", "save_npy")):
+        globals()[_name] = _taking_wrappers(globals()[_name])

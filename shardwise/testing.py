@@ -9,6 +9,7 @@ import numpy as np
 from shardwise.backend.devices import to_device
 from shardwise.backend.dtypes import HALF_FLOATS, is_inexact
 from shardwise.runtime.tensor import DistTensor
+from shardwise.runtime.wrappers import unwrapped
 
 __all__ = ["assert_close"]
 
@@ -50,6 +51,7 @@ def assert_close(
 
 
 def _whole(value: Any) -> np.ndarray:
+    value = value if isinstance(value, np.ndarray) else unwrapped(value)
     return (
         value.numpy(everywhere=True) if isinstance(value, DistTensor) else np.asarray(to_device(value, "cpu"))
     )

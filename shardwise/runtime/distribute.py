@@ -22,6 +22,7 @@ from shardwise.runtime.moves import moved
 from shardwise.runtime.operands import NO_MASKS, check_declared_replicas
 from shardwise.runtime.stored_arrays import stored_variable
 from shardwise.runtime.tensor import DistTensor
+from shardwise.runtime.wrappers import Wrapper
 
 _DESCRIPTION_BYTES = 256
 
@@ -43,7 +44,10 @@ def shard_tensor(
     """
     if isinstance(array, DistTensor):
         raise DTypeError("this is a DistTensor already; change its layout with x.reshard(placements)")
-    if src is not None:
+    if isinstance(array, Wrapper) and not isinstance(array, np.ndarray):
+        tensor = array._read().detach().reshard(placements, mesh)
+        tensor = tensor.to(device or tensor.device)
+    elif src is not None:
         tensor = _from_one_rank(array, mesh, placements, src, device)
     else:
         variable = stored_variable(array)

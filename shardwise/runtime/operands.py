@@ -17,6 +17,7 @@ from shardwise.errors import ArgumentError, DTypeError, LayoutError
 from shardwise.layout import DistAttr, ProcessMesh, TensorSpec
 from shardwise.runtime.mode import mode
 from shardwise.runtime.tensor import DistTensor
+from shardwise.runtime.wrappers import Wrapper, unwrapped
 
 SCALAR_TYPES = frozenset(
     {bool, int, float, complex, type(None), bfloat16.type}
@@ -32,6 +33,8 @@ def lift(operands: Sequence[Any], name: str = "this op") -> tuple[Any, ...]:
     """The operands, with plain arrays turned into replicated tensors. Scalars and None stay."""
     if set(map(type, operands)) - SCALAR_TYPES == {DistTensor}:
         return tuple(operands)
+    if any(isinstance(operand, Wrapper) for operand in operands):
+        operands = unwrapped(tuple(operands))
     model = next((operand for operand in operands if isinstance(operand, DistTensor)), None)
     if model is None:
         raise ArgumentError(f"{name} needs at least one DistTensor; make one with sw.shard_tensor")
@@ -67,6 +70,7 @@ def check_declared_replicas(block: Any, layout: DistAttr, what: str) -> None:
 
 def as_tensor(value: Any, like: DistTensor) -> DistTensor:
     """A tensor as it is; an array or scalar as a replicated tensor beside `like`."""
+    value = value._read(like.mesh) if isinstance(value, Wrapper) else value
     return value if isinstance(value, DistTensor) else replicated(value, like.mesh, like.device)
 
 

@@ -29,7 +29,7 @@ def test_configure_overrides_the_environment(monkeypatch):
     monkeypatch.setenv("SHARDWISE_WARN_AFTER", "5")
     sw.configure(warn_after=7)
     read_environment()
-    assert dataclasses.astuple(settings) == (True, 7, math.inf)
+    assert dataclasses.astuple(settings) == (True, 7, math.inf, 2**20)
 
 
 @pytest.mark.parametrize(("name", "text"), [("TIMEOUT", "5m"), ("TIMEOUT", "nan"), ("STRICT", "maybe")])

@@ -114,6 +114,8 @@ def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -
     layout, source = dst.dist_attr, as_tensor(src, dst)
     require_cast(source.dtype, dst.dtype, casting, "copyto")
     source = astype(source, dst.dtype)
+    if (extra := source.ndim - dst.ndim) > 0 and set(source.shape[:extra]) == {1}:
+        source = source.reshape(source.shape[extra:])
     write(dst, source.copy() if where is True else np.where(where, source, dst), "copyto", layout=layout)  # type: ignore[arg-type]
     return None
 

@@ -22,6 +22,7 @@ from shardwise.runtime.moves import moved
 from shardwise.runtime.operands import as_tensor, replicated
 from shardwise.runtime.tensor import DistTensor
 from shardwise.runtime.views import Missed, mark_view, still_missed
+from shardwise.runtime.wrappers import Wrapper
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class _Key:
 
 
 def _entry(entry: Any) -> Any:
+    if isinstance(entry, Wrapper) and not isinstance(entry, np.ndarray):
+        return entry._read()
     if (
         entry is None
         or entry is Ellipsis
@@ -174,8 +177,8 @@ def setitem(x: DistTensor, key: Any, value: Any) -> None:
 
 
 def _as_values(value: Any, x: DistTensor) -> DistTensor:
-    if isinstance(value, DistTensor):
-        return astype(value, x.dtype)
+    if isinstance(value, DistTensor | Wrapper):
+        return astype(as_tensor(value, x), x.dtype)
     try:
         array = value.astype(x.dtype) if device_of(value) != "cpu" else np.asarray(value, x.dtype)
     except (OverflowError, TypeError, ValueError) as error:
