@@ -1,6 +1,6 @@
 """Rewrites that keep a program's values. They depend on specs alone, so every rank makes the same."""
 
-from shardwise.graph.passes.buckets import merge_small_reductions
+from shardwise.graph.passes.buckets import merge_small_reductions, reuse_small_reductions
 from shardwise.graph.passes.fusion import fuse_loops
 from shardwise.graph.passes.simplify import drop_dead_code, scatter_reductions, share_repeats
 from shardwise.graph.passes.weight_gradients import fuse_weight_gradients
@@ -10,6 +10,7 @@ _PASSES = (
     drop_dead_code,
     share_repeats,
     scatter_reductions,
+    reuse_small_reductions,
     fuse_weight_gradients,
     drop_dead_code,
     fuse_loops,

@@ -1,11 +1,14 @@
-"""Merging small allreduces, whose time is all latency, into one message."""
+"""Saving small allreduces, whose time is all latency."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from shardwise.graph.program import Node, Program, op_nodes, reshard_node
 from shardwise.ops.buckets import Bucketer, pack_op, shard_bytes, unpack_op
+from shardwise.runtime.call import Call
 
 SMALL_BYTES = 32 * 1024
 
@@ -33,6 +36,25 @@ def merge_small_reductions(program: Program) -> Program:
         if node not in buckets or len(buckets[node].members) == 1:
             nodes.append(node)
     return program.with_nodes(nodes + due.get(end, []))
+
+
+def reuse_small_reductions(program: Program) -> Program:
+    """If a partial `s` is added up anyway, the total of `s / t` is worked out from that of `s`."""
+    producers = program.producers()
+    wanted = {node.operands[0]: node for node in program.nodes if _is_small_allreduce(node)}
+    nodes: dict[Node, None] = {}
+    for node in program.nodes:
+        linear = producers.get(node.operands[0]) if _is_small_allreduce(node) else None
+        if linear is not None and isinstance(linear.call.op.kernel, np.ufunc) and node not in nodes:
+            terms = [value for value in linear.inputs if value.spec.attr.partial]
+            if terms and all(term in wanted for term in terms):
+                nodes.update({wanted[term]: None for term in terms})
+                specs = tuple([spec and spec.with_attr(spec.attr.reduced()) for spec in linear.call.inputs])
+                call = Call(linear.call.op, linear.attrs, specs, specs, (), node.call.outputs)
+                operands = linear.reading({term: wanted[term].output for term in terms}).operands
+                node = wanted[linear.output] = Node(call, operands, node.outputs, linear.context)
+        nodes[node] = None
+    return program.with_nodes(list(nodes))
 
 
 def _is_small_allreduce(node: Node) -> bool:

@@ -60,7 +60,7 @@ def node_flops(node: Node, rank: int) -> int:
     if rank not in call.output.mesh:
         return 0
     if call.members:
-        return sum(_flops(member, rank) for member in call.members)
+        return sum(node_flops(member, rank) for member in call.members)
     inputs, outputs = _local_shapes(call.ready, rank), _local_shapes(call.outputs, rank)
     return call.op.cost.flops(inputs, outputs, node.signature())
 
