@@ -4,9 +4,9 @@ from functools import partial
 
 import numpy as np
 from mpi4py import MPI
-from scipy.linalg.blas import daxpy, sgemm
+from scipy.linalg.blas import sgemm
 
-from benchmarks import works
+from benchmarks import programs, works
 from benchmarks.timing import Contender, Trial
 
 comm = MPI.COMM_WORLD
@@ -74,43 +74,14 @@ def accumulate() -> Trial:
     return Trial(step, lambda _: joined(total, 1))
 
 
-def conjugate_gradient(side: int) -> Trial:
-    """Ghost rows, no temporaries, and BLAS for the updates."""
-    source = mine(works.poisson_source(side))
-    framed, product = np.zeros((len(source) + 2, source.shape[1])), np.empty_like(source)
-    direction = framed[1:-1]
-    flat_product, flat_direction = product.ravel(), direction.ravel()
-    above = comm.rank - 1 if comm.rank else MPI.PROC_NULL
-    below = comm.rank + 1 if comm.rank + 1 < comm.size else MPI.PROC_NULL
+def array_program(program: programs.Program) -> Trial:
+    from benchmarks.experts import EXPERTS
 
-    def dot(x: np.ndarray, y: np.ndarray) -> float:
-        total = np.array(np.vdot(x, y))
-        comm.Allreduce(MPI.IN_PLACE, total)
-        return float(total)
-
-    def step() -> np.ndarray:
-        solution, residual = np.zeros_like(source), source.copy()
-        direction[...] = 0
-        norm = dot(residual, residual)
-        for _ in range(works.CG_ITERATIONS):
-            daxpy(residual.ravel(), flat_direction, a=1 / norm)
-            comm.Sendrecv(framed[1], above, recvbuf=framed[-1], source=below)
-            comm.Sendrecv(framed[-2], below, recvbuf=framed[0], source=above)
-            np.multiply(direction, 4, out=product)
-            np.subtract(product, framed[:-2], out=product)
-            np.subtract(product, framed[2:], out=product)
-            # Shifting the flat arrays is faster than slicing columns. What wraps round is added back.
-            flat_product[1:] -= flat_direction[:-1]
-            flat_product[:-1] -= flat_direction[1:]
-            product[1:, 0] += direction[:-1, -1]
-            product[:-1, -1] += direction[1:, 0]
-            length = 1 / dot(direction, product)
-            daxpy(flat_direction, solution.ravel(), a=length)
-            daxpy(flat_product, residual.ravel(), a=-length)
-            norm = dot(residual, residual)
-        return solution
-
-    return Trial(step, joined)
+    rows = program.shapes[0][0]
+    own = slice(rows * comm.rank // comm.size, rows * (comm.rank + 1) // comm.size)
+    blocks = [program.rows(at, own if cut else slice(None)) for at, cut in enumerate(program.split)]
+    is_whole = program.function is programs.k_means
+    return Trial(EXPERTS[program.function](*blocks), np.asarray if is_whole else joined)
 
 
 def products(attention: bool, ranks: int = comm.size) -> Trial:
@@ -136,7 +107,7 @@ BY_HAND: Contender = {
     "look up": look_up,
     "add_n": add_n,
     "accumulate": accumulate,
-    **works.each_grid(conjugate_gradient),
+    **works.each_program(array_program),
 }
 FLOOR: Contender = {work: partial(products, work != "mlp") for work in ("mlp", "block", "scaling")}
 ONE_RANK_FLOOR: Contender = {"scaling": partial(products, True, 1)}

@@ -4,6 +4,7 @@
 CONTENDERS = {
     "shardwise": ("with_shardwise", "EAGER"),
     "compiled": ("with_shardwise", "COMPILED"),
+    "with from_local": ("with_shardwise", "FROM_LOCAL"),
     "unfused": ("with_shardwise", "UNFUSED"),
     "DTensor": ("with_dtensor", "DTENSOR"),
     "JAX": ("with_jax", "JAX"),

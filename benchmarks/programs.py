@@ -69,18 +69,22 @@ def gravity(positions, masses, xp=np):
     return (offsets * (masses[None, :] * inverse_cubes)[:, :, None]).sum(axis=1)
 
 
+def laplacian_3d(u):
+    return (
+        u[2:, 1:-1, 1:-1]
+        + u[:-2, 1:-1, 1:-1]
+        + u[1:-1, 2:, 1:-1]
+        + u[1:-1, :-2, 1:-1]
+        + u[1:-1, 1:-1, 2:]
+        + u[1:-1, 1:-1, :-2]
+        - 6 * u[1:-1, 1:-1, 1:-1]
+    )
+
+
 def heat(u):
     u = u.copy()
     for _ in range(HEAT_STEPS):
-        u[1:-1, 1:-1, 1:-1] += 0.1 * (
-            u[2:, 1:-1, 1:-1]
-            + u[:-2, 1:-1, 1:-1]
-            + u[1:-1, 2:, 1:-1]
-            + u[1:-1, :-2, 1:-1]
-            + u[1:-1, 1:-1, 2:]
-            + u[1:-1, 1:-1, :-2]
-            - 6 * u[1:-1, 1:-1, 1:-1]
-        )
+        u[1:-1, 1:-1, 1:-1] += 0.1 * laplacian_3d(u)
     return u
 
 

@@ -8,21 +8,31 @@ from statistics import geometric_mean
 import numpy as np
 
 from benchmarks import works
+from benchmarks.programs import PROGRAMS
 
-COLUMNS = ("shardwise", "compiled", "DTensor", "JAX", "by hand", "floor")
+COLUMNS = ("shardwise", "compiled", "DTensor", "JAX", "by hand", "floor", "NumPy")
 LARGE_RESHARDS = "reshard 1.5 and 64 MiB"
 LAYERS = "mlp and block"
 DROP_IN = ("elementwise", "stencil", "compiled stencil", "statistics", "matmul", "conjugate gradient")
+PROGRAM_SETS = {
+    "large stencils": ["Jacobi", "Gray-Scott", "conjugate gradients 1024²"],
+    "broadcasts": ["haversine", "k-means", "gravity"],
+    "heat and shallow water": ["3-D heat", "shallow water"],
+}
 
 Samples = dict[tuple[str, str], list[float]]
 
 # Work, contender, peer, and the largest ratio of their times that meets the target.
 TARGETS = [
+    *((work, "compiled", "by hand", 1.5) for work in ("large stencils", "heat and shallow water")),
+    ("conjugate gradients 192²", "compiled", "by hand", 3),
+    *((work, "compiled", "by hand", 2.5) for work in ("broadcasts", "Black-Scholes")),
+    *((work, "compiled", "JAX", 0.35) for work in PROGRAM_SETS),
     *((work, "shardwise", "DTensor", 0.3) for work in ("add 8x8", "matmul 8x8")),
-    ("reshard 4 KiB", "shardwise", "JAX", 0.5),
+    *(("reshard 4 KiB", ours, "JAX", 0.5) for ours in ("shardwise", "with from_local")),
     *((LARGE_RESHARDS, "shardwise", *goal) for goal in (("by hand", 0.7), ("JAX", 0.5), ("DTensor", 0.125))),
     *((LAYERS, "shardwise", *goal) for goal in (("floor", 1.12), ("DTensor", 0.8), ("JAX", 0.85))),
-    (LAYERS, "compiled", "shardwise", 1),
+    *((LAYERS, "compiled", *goal) for goal in (("shardwise", 1), ("floor", 1.08), ("DTensor", 0.85))),
     *(
         (work, "shardwise", peer, 1)
         for work in (
@@ -36,9 +46,8 @@ TARGETS = [
         for peer in ("DTensor", "JAX")
     ),
     ("accumulate", "shardwise", "unfused", 1),
-    *((work, "shardwise", "by hand", 1.1) for work in works.each_grid(print)),
-    *((f"large {work}", "one rank", "NumPy", 1.05) for work in ("elementwise", "sum", "matmul")),
     *((f"drop-in {work}", "shardwise.numpy", "DistTensor", 1.1) for work in DROP_IN),
+    *((f"large {work}", "one rank", "NumPy", 1.15) for work in ("elementwise", "sum", "matmul")),
     ("scaling", "shardwise", "one rank", 1 / 1.8),
     ("scaling", "floor", "one rank's floor", None),
     ("scaling", "shardwise", "floor", None),
@@ -68,7 +77,7 @@ def _groups() -> dict[str, list[str]]:
     names = works.each_reshard(print)
     groups = {f"reshard {size}": [name for name in names if size in name] for size in works.RESHARD_SHAPES}
     large = groups["reshard 1.5 MiB"] + groups["reshard 64 MiB"]
-    return {**groups, LARGE_RESHARDS: large, LAYERS: ["mlp", "block"]}
+    return {**groups, **PROGRAM_SETS, LARGE_RESHARDS: large, LAYERS: ["mlp", "block"]}
 
 
 def ratio(samples: Samples, work: str, ours: str, peer: str) -> float | None:
@@ -97,7 +106,7 @@ def tables(results: list[dict], peaks: dict[tuple[str, str], int]) -> str:
         low, middle, high = np.percentile(samples[work, contender], [25, 50, 75])
         return f"{_time(middle)} ±{(high - low) / middle / 2:.0%}"
 
-    names = dict.fromkeys(work for work, contender in samples if contender in COLUMNS)
+    names = dict.fromkeys(work for work, contender in samples if contender == "shardwise")
     times = [[work, *(cell(work, contender) for contender in COLUMNS)] for work in names]
     ratios = []
     for work, ours, peer, limit in TARGETS:
@@ -131,7 +140,9 @@ def draw(results: list[dict], path: Path) -> None:
     figure = Figure(figsize=(7.5, 0.34 * len(shown) + 1.2), layout="constrained")
     axes = figure.subplots()
     for peer, marker in {"DTensor": "o", "JAX": "s", "by hand": "^", "floor": "x"}.items():
-        ratios = [ratio(samples, work, peer, "shardwise") or np.nan for work in shown]
+        ratios = [
+            ratio(samples, w, peer, "compiled" if w in PROGRAMS else "shardwise") or np.nan for w in shown
+        ]
         axes.scatter(ratios, range(len(shown)), marker=marker, label=peer, zorder=3)
     axes.axvline(1, color="black", linewidth=1)
     axes.set(

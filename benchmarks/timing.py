@@ -9,7 +9,7 @@ import numpy as np
 from mpi4py import MPI
 
 SAMPLE_SECONDS = 0.02
-WORK_SECONDS = 10.0
+WORK_SECONDS = 4.0
 FEWEST_ROUNDS, MOST_ROUNDS = 5, 30
 comm = MPI.COMM_WORLD
 

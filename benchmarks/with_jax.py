@@ -1,5 +1,6 @@
 """JAX on two host devices: whole steps under jit, with donated buffers."""
 
+import inspect
 from functools import partial
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from benchmarks import works
+from benchmarks import programs, works
 from benchmarks.timing import Trial
 
 DEVICES = 2
@@ -205,7 +206,38 @@ def generate() -> Trial:
     return Trial(step, list)
 
 
+def array_program(program: programs.Program) -> Trial:
+    function = IMMUTABLE.get(program.function, program.function)
+    wanted = inspect.signature(function).parameters
+    own = {
+        name: given for name, given in {"xp": jnp, "cdf": jax.scipy.special.ndtr}.items() if name in wanted
+    }
+    compiled = jax.jit(partial(function, **own))
+    with jax.enable_x64(True):
+        inputs = [spread(program.rows(at), 0 if cut else None) for at, cut in enumerate(program.split)]
+
+    def step():
+        with jax.enable_x64(True):
+            return compiled(*inputs).block_until_ready()
+
+    return Trial(step, np.asarray)
+
+
+def jacobi(u):
+    for _ in range(programs.SWEEPS):
+        u = u.at[1:-1, 1:-1].set(0.25 * (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2]))
+    return u
+
+
+def heat(u):
+    for _ in range(programs.HEAT_STEPS):
+        u = u.at[1:-1, 1:-1, 1:-1].add(0.1 * programs.laplacian_3d(u))
+    return u
+
+
+IMMUTABLE = {programs.jacobi: jacobi, programs.heat: heat}
 JAX = {
+    **works.each_program(array_program),
     "add 8x8": partial(small, False),
     "matmul 8x8": partial(small, True),
     **works.each_reshard(reshard),

@@ -7,10 +7,10 @@ import numpy as np
 
 import shardwise as sw
 from benchmarks import works
+from benchmarks.programs import Program
 from benchmarks.timing import Contender, Trial
 from shardwise import Partial, Replicate, Shard
 from shardwise.examples import language
-from shardwise.examples.conjugate_gradient import solve
 from shardwise.examples.gpt2 import GPT2
 
 mesh = sw.init_mesh(dim_names=("tp",))
@@ -22,22 +22,28 @@ def spread(array: np.ndarray, axis: int | None = None, on=mesh, **options) -> sw
     return sw.shard_tensor(array, on, None if axis is None else [Shard(axis)], **options)
 
 
+def gathered(x) -> np.ndarray:
+    return x.numpy() if isinstance(x, sw.DistTensor) else x
+
+
 def small(product: bool) -> Trial:
     x, y, w = map(spread, works.small_operands(), (0, 0, None))
-    return Trial((lambda: x @ w) if product else (lambda: x + y), np.asarray)
+    return Trial((lambda: x @ w) if product else (lambda: x + y), gathered)
+
+
+def in_layout(shape: tuple[int, int], source: str) -> sw.DistTensor:
+    if source == "P":
+        return sw.from_local(works.normal(*shape, seed=sw.rank()), mesh, [Partial()], shape=shape)
+    return spread(works.normal(*shape), 0)
 
 
 def reshard(shape: tuple[int, int], source: str, target: str) -> Trial:
-    if source == "P":
-        x = sw.from_local(works.normal(*shape, seed=sw.rank()), mesh, [Partial()], shape=shape)
-    else:
-        x = spread(works.normal(*shape), 0)
-    return Trial(partial(x.reshard, PLACEMENTS[target]), np.asarray)
+    return Trial(partial(in_layout(shape, source).reshard, PLACEMENTS[target]), gathered)
 
 
 def look_up() -> Trial:
     ids, table = spread(works.ids(512)), spread(works.normal(works.VOCABULARY, works.WIDTH), 0)
-    return Trial(lambda: sw.embedding(ids, table).reshard([Replicate()]), np.asarray)
+    return Trial(lambda: sw.embedding(ids, table).reshard([Replicate()]), gathered)
 
 
 def mlp(w: dict, x: sw.DistTensor) -> sw.DistTensor:
@@ -82,7 +88,7 @@ def data_parallel(wrap=lambda step: step) -> Trial:
 
 
 def add_n() -> Trial:
-    return Trial(partial(sw.add_n, [spread(term, 0) for term in works.add_n_terms()]), np.asarray)
+    return Trial(partial(sw.add_n, [spread(term, 0) for term in works.add_n_terms()]), gathered)
 
 
 def accumulate(fused: bool) -> Trial:
@@ -99,9 +105,28 @@ def accumulate(fused: bool) -> Trial:
     )
 
 
-def conjugate_gradient(side: int) -> Trial:
-    source = spread(works.poisson_source(side), 0)
-    return Trial(lambda: solve(source, tolerance=0, max_iterations=works.CG_ITERATIONS)[0], np.asarray)
+def array_program(program: Program, wrap=lambda function: function) -> Trial:
+    on = sw.init_mesh((-1, 1)) if program.mesh_dims == 2 else mesh
+    inputs = []
+    for at, shape in enumerate(program.shapes):
+        layout = sw.DistAttr.replicated(on, len(shape))
+        if program.split[at]:
+            layout = sw.DistAttr(on, [*range(on.ndim), *[-1] * (len(shape) - on.ndim)])
+        rows, *rest = (slice(part.start, part.stop) for part in layout.box(shape, sw.rank()))
+        block = np.ascontiguousarray(program.rows(at, rows)[:, *rest])
+        inputs.append(sw.from_local(block, on, layout, shape=shape))
+    return Trial(partial(wrap(program.function), *inputs), gathered)
+
+
+def on_one_core(program: Program) -> Trial:
+    return Trial(partial(program.function, *map(program.rows, range(len(program.shapes)))), gathered)
+
+
+def round_trip(source: str, target: str) -> Trial:
+    """As a program that keeps NumPy's arrays does it."""
+    x = in_layout(works.RESHARD_SHAPES["4 KiB"], source)
+    block, shape, given, wanted = x.local, x.shape, PLACEMENTS[source], PLACEMENTS[target]
+    return Trial(lambda: sw.from_local(block, mesh, given, shape=shape).reshard(wanted).local)
 
 
 def gpt2() -> GPT2:
@@ -130,7 +155,7 @@ def large_arrays(place) -> Contender:
     """For one rank against plain NumPy. Both read the same memory, since where it lies changes the time."""
 
     def trial(function) -> Trial:
-        return Trial(partial(function, *map(place, large_operands())), np.asarray)
+        return Trial(partial(function, *map(place, large_operands())), gathered)
 
     return {
         "large elementwise": partial(trial, lambda x, y: np.exp(x * y) + 2 * x),
@@ -150,16 +175,17 @@ EAGER: Contender = {
     "data-parallel AdamW": data_parallel,
     "add_n": add_n,
     "accumulate": partial(accumulate, True),
-    **works.each_grid(conjugate_gradient),
+    **works.each_program(array_program),
     "gpt2 fine-tune": fine_tune,
     "gpt2 generate": generate,
 }
 COMPILED: Contender = {
     work: lambda work=work: EAGER[work](wrap=sw.compile) for work in ("mlp", "block", "data-parallel AdamW")
-}
+} | works.each_program(partial(array_program, wrap=sw.compile))
+FROM_LOCAL: Contender = {f"reshard 4 KiB {a}>{b}": partial(round_trip, a, b) for a, b in works.RESHARDS}
 UNFUSED: Contender = {"accumulate": partial(accumulate, False)}
 ONE_RANK: Contender = {
     "scaling": partial(EAGER["block"], on=first_rank),
     **large_arrays(lambda array: sw.from_local(array, first_rank, [Replicate()], shape=array.shape)),
 }
-NUMPY = large_arrays(np.asarray)
+NUMPY = large_arrays(np.asarray) | works.each_program(on_one_core)

@@ -5,13 +5,14 @@ from functools import partial
 
 import numpy as np
 
+from benchmarks.programs import PROGRAMS
+
 RESHARD_SHAPES = {"4 KiB": (32, 32), "1.5 MiB": (512, 768), "64 MiB": (4096, 4096)}
 RESHARDS = (("S0", "R"), ("P", "R"), ("P", "S0"), ("S0", "S1"))
 
 BATCH, SEQUENCE, WIDTH, HEADS, HIDDEN, VOCABULARY = 4, 128, 768, 12, 3072, 50257
 HEAD_SIZE = WIDTH // HEADS
 LEARNING_RATE = 1e-4
-CG_SIDES, CG_ITERATIONS = (256, 512, 1024, 2048), 20
 MODEL, PROMPT_TOKENS, NEW_TOKENS = "distilbert/distilgpt2", 16, 32
 
 
@@ -24,8 +25,8 @@ def each_reshard(trial: Callable) -> dict[str, Callable]:
     }
 
 
-def each_grid(trial: Callable) -> dict[str, Callable]:
-    return {f"conjugate gradient {side}²": partial(trial, side) for side in CG_SIDES}
+def each_program(trial: Callable) -> dict[str, Callable]:
+    return {name: partial(trial, program) for name, program in PROGRAMS.items()}
 
 
 def normal(*shape: int, seed: int = 0, scale: float = 1.0) -> np.ndarray:
@@ -75,10 +76,6 @@ def add_n_terms() -> list[np.ndarray]:
 def accumulation_operands() -> tuple[np.ndarray, np.ndarray]:
     """A micro-batch of 64 tokens, and its output's gradient, which is split by columns."""
     return normal(64, WIDTH), normal(64, HIDDEN)
-
-
-def poisson_source(side: int) -> np.ndarray:
-    return normal(side, side).astype(np.float64)
 
 
 def model_weights() -> dict[str, np.ndarray]:

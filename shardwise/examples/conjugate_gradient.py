@@ -22,28 +22,25 @@ TOLERANCE = 1e-8
 
 def laplacian(u: Any) -> Any:
     """The five-point stencil for a grid spacing of 1, with zeros beyond the edges."""
-    edge = u.dtype.type(0)
-    result = np.diff(u, 2, axis=0, prepend=edge, append=edge)
-    result += np.diff(u, 2, axis=1, prepend=edge, append=edge)
-    return result
+    padded = np.pad(u, 1)
+    return padded[2:, 1:-1] + padded[:-2, 1:-1] + padded[1:-1, 2:] + padded[1:-1, :-2] - 4 * u
 
 
+@sw.compile
 def solve(
     source: Any, *, tolerance: float = TOLERANCE, max_iterations: int = 10_000
 ) -> tuple[Any, list[float]]:
     """The u for which -laplacian(u) = source, and the residual's norm before and after each iteration."""
-    u, residual, direction = np.zeros_like(source), source.copy(), np.zeros_like(source)
+    u, residual, direction = np.zeros_like(source), source, source
     squared = float(np.vdot(residual, residual))
     norms = [squared**0.5]
     while len(norms) <= max_iterations and norms[-1] > tolerance * norms[0]:
-        # The textbook's direction over the squared norm, so that every update is in place.
-        direction += (1 / squared) * residual
-        curvature = laplacian(direction)
-        step = -1 / float(np.vdot(direction, curvature))
-        residual += step * curvature
-        del curvature  # The next one takes its memory.
-        squared = float(np.vdot(residual, residual))
-        u += step * direction
+        product = -laplacian(direction)
+        step = squared / np.vdot(direction, product)
+        u = u + step * direction
+        residual = residual - step * product
+        previous, squared = squared, float(np.vdot(residual, residual))
+        direction = residual + squared / previous * direction
         norms.append(squared**0.5)
     return u, norms
 
