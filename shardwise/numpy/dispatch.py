@@ -23,14 +23,15 @@ from shardwise.runtime.mode import switched
 from shardwise.runtime.operands import SCALAR_TYPES
 from shardwise.runtime.registry import HANDLERS
 from shardwise.runtime.tensor import DistTensor
-from shardwise.runtime.trees import mapped
+from shardwise.runtime.trees import leaves, mapped
 
 OVERRIDES: dict[Any, Callable[..., Any]] = {}
 """By NumPy function, what runs in its place. One that returns NotImplemented leaves the call to the rest."""
 
 LAZY = frozenset({Distributed, Scalar, DistTensor})
-_LOOKED_INTO = LAZY | {Small, np.ndarray, np.ma.MaskedArray, list, tuple}
+_NUMBERS_AND_TEXT = SCALAR_TYPES | {str}
 _WRITE_FIRST_ARGUMENT = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
+_CHOOSING = {np.where, np.select}
 _KEEP_ORDER = {np.around, np.round, np.clip, np.where, np.nan_to_num, np.isclose, np.angle, np.sort}
 _PLAIN_OPTIONS = SCALAR_TYPES | {tuple}
 _view: Any = np.ndarray.view
@@ -68,7 +69,9 @@ class Operands:
     def _unwrapped(self, value: Any) -> Any:
         kind = type(value)
         if kind is list or kind is tuple:
-            return value if _LOOKED_INTO.isdisjoint(map(type, value)) else kind(map(self._unwrapped, value))
+            return (
+                value if _NUMBERS_AND_TEXT.issuperset(map(type, value)) else kind(map(self._unwrapped, value))
+            )
         if kind in LAZY or id(value) in self._known:
             if id(value) not in self._known:
                 self._known[id(value)] = value if kind is DistTensor else value._read()
@@ -97,8 +100,9 @@ class Operands:
         dtypes += [value.dtype for value in self.args if isinstance(value, np.generic)]
         if self.options.get("dtype") is not None:
             dtypes.append(np.dtype(self.options["dtype"]))
-        is_masked = any(isinstance(array, np.ma.MaskedArray) for array, _ in self.arrays)
-        return not is_masked and all(is_held(dtype.newbyteorder("=")) for dtype in dtypes)
+        # A tensor would lose a subclass's mask or unit.
+        are_plain = all(type(array) in (np.ndarray, np.memmap) for array, _ in self.arrays)
+        return are_plain and all(is_held(dtype.newbyteorder("=")) for dtype in dtypes)
 
     def whole(self, name: str) -> tuple[list[Any], dict[str, Any]]:
         """The arguments with plain arrays for tensors. Gathering a large one warns."""
@@ -176,6 +180,8 @@ def call_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -
     # Only functions of this type know NumPy's protocol.
     if function not in HANDLERS and (is_small or type(function) is not type(np.sum)):
         return operands.call_on_whole(function)
+    if function in _CHOOSING and leaves(args[1:3], str | bytes):
+        return operands.call_on_whole(function)
     return operands.call(function, elementwise_order(args) if function in _KEEP_ORDER else None)
 
 
@@ -189,7 +195,9 @@ def call_writing(
     target = targets[0]
     if type(target) is not Distributed and not isinstance(target, np.ndarray | DistTensor):
         raise DTypeError(f"{function.__name__} writes to an array, not to a {type(target).__name__}")
-    if isinstance(target, np.ndarray) and (type(target) is np.ma.MaskedArray or not is_held(target.dtype)):
+    if isinstance(target, np.ndarray) and (
+        type(target) not in (Small, np.ndarray, np.memmap) or not is_held(target.dtype)
+    ):
         return Operands(args, options).call_on_whole(function)
     if type(target) is np.ndarray and is_large(target.shape, target.dtype):
         allow_gather(f"{function.__name__} into a plain array", target.nbytes)

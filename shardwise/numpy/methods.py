@@ -62,8 +62,8 @@ def _with_foreign(self: Any, other: Any, name: str, ufunc: np.ufunc, reflected: 
     if ufunc in (np.equal, np.not_equal) and isinstance(other, str | None):
         return creation.full_like(self, ufunc is np.not_equal, bool)
     # As NumPy does, leave the operation to a sparse matrix, a data frame and the like.
-    protocol = getattr(other, "__array_ufunc__", ...)
-    if protocol is None or (protocol is ... and getattr(other, "__array_priority__", 0) > 0):
+    has_priority = hasattr(other, "__array_ufunc__") or getattr(other, "__array_priority__", 0) > 0
+    if has_priority and not reflected and not isinstance(other, np.ndarray | DistTensor):
         return NotImplemented
     return call_ufunc(None, ufunc, "__call__", *((other, self) if reflected else (self, other)))
 

@@ -250,3 +250,18 @@ def test_shardwises_functions_take_the_arrays(mesh, tmp_path):
     doubled.T[1:] = 0
     doubled.sum().backward()
     assert_same(x.grad, np.eye(1, 8).repeat(40, 0) * 2)
+
+
+@pytest.mark.ranks(2)
+def test_what_a_tensor_cannot_hold_is_left_to_numpy():
+    class Column:
+        __array_ufunc__ = None
+
+        def __radd__(self, other):
+            return "the column's own sum"
+
+    a = snp.arange(500.0)[:3]
+    assert snp.where(a > 0, "yes", "no").tolist() == ["no", "yes", "yes"]
+    assert (a * np.ma.masked_equal([1, -999, 1], -999)).tolist() == [0, None, 2]
+    assert str((np.datetime64("2020-01-01") + a.astype(int))[-1]) == "2020-01-03"
+    assert a + Column() == "the column's own sum"

@@ -127,7 +127,9 @@ def check(seed, wrap):
         if name[0] in "as":
             actual, where = names[name], f"{name} with seed {seed}:\n{program}"
             assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), where
-            np.testing.assert_allclose(np.asarray(actual), expected, 1e-12, 1e-12, err_msg=where)
+            np.testing.assert_allclose(
+                actual.numpy() if actual.ndim else actual, expected, 1e-12, 1e-12, err_msg=where
+            )
             assert isinstance(actual, snp.ndarray) == isinstance(expected, np.ndarray), where
 
 
@@ -135,7 +137,8 @@ def check(seed, wrap):
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("wrap", [lambda f: f, sw.compile], ids=["eager", "compiled"])
 @pytest.mark.parametrize("seeds", [range(12), slow(range(12, 140))], ids=["few", "many"])
-def test_programs_agree_with_numpy(wrap, seeds, split_from):
+def test_programs_agree_with_numpy(wrap, seeds, split_from, monkeypatch):
     for seed in seeds:
         split_from(100 * (seed % 2))
+        monkeypatch.setattr("shardwise.runtime.tensor.GATHER_WARNING_BYTES", 100 * (seed % 2) + 17)
         check(seed + 1000 * (wrap is sw.compile), wrap)
