@@ -12,8 +12,8 @@ from shardwise.comm.world import world_size
 from shardwise.errors import ArgumentError
 from shardwise.graph import shapes_only
 from shardwise.layout import ProcessMesh, Shape, TensorSpec
-from shardwise.numpy.placement import is_held, is_large, split_layout, world_mesh
 from shardwise.numpy.views import Order, View, is_permuted, order_of, whole_view
+from shardwise.ops.placement import is_held, is_large, split_layout, world_mesh
 from shardwise.runtime.access import alias
 from shardwise.runtime.distribute import shard_tensor
 from shardwise.runtime.interpreter import EAGER

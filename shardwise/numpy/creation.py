@@ -20,10 +20,10 @@ from shardwise.numpy.dispatch import (
     product_size,
     split_factor,
 )
-from shardwise.numpy.placement import is_held, is_large, split_axis, split_layout, world_mesh
 from shardwise.numpy.views import Order, order_of
 from shardwise.ops import creation
 from shardwise.ops.elementwise.ufuncs import astype, require_cast
+from shardwise.ops.placement import is_held, is_large, split_axis, split_layout, world_mesh
 from shardwise.runtime.operands import SCALAR_TYPES
 from shardwise.runtime.registry import HANDLERS
 from shardwise.runtime.tensor import DistTensor

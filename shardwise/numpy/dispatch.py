@@ -13,10 +13,10 @@ import numpy as np
 from shardwise.comm.settings import settings
 from shardwise.errors import DTypeError
 from shardwise.numpy.arrays import Distributed, Scalar, Small, can_read, edit, from_numpy, from_tensor, plain
-from shardwise.numpy.placement import is_held, is_large, split_layout, world_mesh
 from shardwise.numpy.views import Order, common_order, is_permuted
 from shardwise.ops.elementwise.ufuncs import require_cast
 from shardwise.ops.fallback import allow_gather, gathered
+from shardwise.ops.placement import is_held, is_large, split_layout, world_mesh
 from shardwise.ops.shape.axes import check_broadcast
 from shardwise.runtime.distribute import shard_tensor
 from shardwise.runtime.mode import switched

@@ -11,7 +11,7 @@ import numpy as np
 from shardwise.comm.world import rank
 from shardwise.layout import Shape
 from shardwise.numpy.arrays import Distributed, as_laid_out
-from shardwise.numpy.placement import split_layout
+from shardwise.ops.placement import split_layout
 from shardwise.runtime.distribute import from_local
 
 PIECE = 2**16

@@ -17,7 +17,7 @@ from shardwise.layout import DistAttr, ProcessMesh
 from shardwise.numpy.arrays import Distributed, as_laid_out, from_numpy
 from shardwise.numpy.creation import asarray
 from shardwise.numpy.dispatch import Operands, overrides
-from shardwise.numpy.placement import is_large, split_layout, world_mesh
+from shardwise.ops.placement import is_large, split_layout, world_mesh
 from shardwise.runtime.mode import require_values
 from shardwise.runtime.moves import moved, to
 from shardwise.runtime.tensor import DistTensor

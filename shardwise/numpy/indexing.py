@@ -12,8 +12,8 @@ from shardwise.errors import DTypeError, IndexingError
 from shardwise.numpy.arrays import Distributed, Scalar, Small, edit, from_numpy, from_tensor, plain
 from shardwise.numpy.creation import array
 from shardwise.numpy.dispatch import LAZY, Operands, holds_tensors
-from shardwise.numpy.placement import is_held
 from shardwise.numpy.views import View
+from shardwise.ops.placement import is_held
 from shardwise.ops.shape.axes import check_broadcast
 from shardwise.runtime.cache import CACHED_RESULTS, frozen
 from shardwise.runtime.operands import SCALAR_TYPES, replicated

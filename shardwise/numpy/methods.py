@@ -15,8 +15,8 @@ from shardwise.layout import DistAttr
 from shardwise.numpy import aliasing, creation, files, indexing, printing
 from shardwise.numpy.arrays import Base, Distributed, Scalar, Small, as_laid_out, from_tensor, plain
 from shardwise.numpy.dispatch import Operands, call_function, call_ufunc, elementwise_order
-from shardwise.numpy.placement import is_held, world_mesh
 from shardwise.numpy.views import Reinterpretation
+from shardwise.ops.placement import is_held, world_mesh
 from shardwise.runtime.operands import SCALAR_TYPES
 from shardwise.runtime.tensor import DistTensor
 
@@ -147,7 +147,7 @@ _LAZY: dict[str, Any] = {
         for name in dir(np.ndarray)
         if not name.startswith("_") and callable(getattr(np.ndarray, name)) and name in np.__all__
     },
-    **{name: _of_tensor(name) for name in ("numpy", "tolist", "backward")},
+    **{name: _of_tensor(name) for name in ("numpy", "tolist", "backward", "__dlpack__", "__dlpack_device__")},
     "__divmod__": lambda self, other: np.divmod(self, other),
     "__rdivmod__": lambda self, other: np.divmod(other, self),
     "__array_function__": _array_function,

@@ -17,7 +17,7 @@ from shardwise.numpy.arrays import Distributed
 from shardwise.numpy.creation import as_lengths, asarray
 from shardwise.numpy.dispatch import Operands, call_function, holds_tensors
 from shardwise.numpy.namespace import mirror
-from shardwise.numpy.placement import is_large
+from shardwise.ops.placement import is_large
 from shardwise.runtime.mode import require_values
 
 # Each distribution's parameters. `size` follows them.

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardwise.errors import UsageError
 from shardwise.layout import as_shape
-from shardwise.ops import backward, protocols
+from shardwise.ops import array_api, backward, protocols
 from shardwise.ops.elementwise import reinterpreting
 from shardwise.ops.elementwise.in_place import refuse_selection, update
 from shardwise.ops.elementwise.ufuncs import ufunc_op
@@ -127,6 +127,10 @@ _METHODS: dict[str, Any] = {
     "__iter__": unpacking.rows,
     "__array_ufunc__": protocols.call_ufunc,
     "__array_function__": protocols.call_function,
+    "__array_namespace__": array_api.namespace_of,
+    "__dlpack__": array_api.dlpack,
+    "__dlpack_device__": array_api.dlpack_device,
+    "to_device": lambda self, device, /, *, stream=None: moves.to(self, device),
     "T": property(lambda self: transposed(axes.transpose(self), self)),
     "mT": property(lambda self: transposed(axes.matrix_transpose(self), self)),
     "real": property(_like(np.real)),

@@ -1,6 +1,7 @@
 """NumPy's functions that are made of other ops: their options, corners, errors and traffic."""
 
 import inspect
+import re
 import warnings
 from pathlib import Path
 
@@ -160,3 +161,25 @@ def test_every_rule_takes_where_and_initial_if_numpy_does():
     in_python = {f: h for f, h in HANDLERS.items() if inspect.isfunction(getattr(f, "__wrapped__", None))}
     assert np.nanmax in in_python
     assert not [(f, name) for f, h in in_python.items() for name in ("where", "initial") if lacks(f, h, name)]
+
+
+def test_tensors_lack_only_the_methods_that_the_page_names():
+    lacking = {name for name in dir(np.ndarray) if name[0] != "_" and not hasattr(sw.DistTensor, name)}
+    page = (Path(__file__).parents[2] / "docs" / "functions.md").read_text()
+    named = re.findall(r"`(\w+)`", page[page.index("A tensor has the methods") : page.index("`x.flat")])
+    assert lacking - {"itemset", "newbyteorder", "ptp", "tostring"} == set(named)
+
+
+def test_compiling_changes_no_result(mesh):
+    def step(x, v):
+        np.fill_diagonal(x := x.copy(), v[0])
+        smooth = np.convolve(np.gradient(v), [1, 2, 1], "same")
+        windows = np.lib.stride_tricks.sliding_window_view(np.tile(v, 2), 3).max(1)
+        return smooth + np.interp(v, [0, 1], [1, 3]), windows, np.cov(x.T), np.linalg.lstsq(x, v)[0]
+
+    compiled = sw.compile(step)
+    for scale in (1, 2):
+        arrays = [scale * ARRAYS[name] for name in "mv"]
+        with without_fallback():
+            found = compiled(*(sw.shard_tensor(array, mesh, [Shard(0)]) for array in arrays))
+        assert_alike(found, step(*arrays))

@@ -12,6 +12,7 @@ from shardwise.backend.devices import Array, array_module
 from shardwise.errors import ShardwiseError, UsageError
 from shardwise.layout import Shape
 from shardwise.ops.composing import composes
+from shardwise.ops.released import as_released
 from shardwise.ops.whole_axes import never_silently_gathered
 from shardwise.rules import Signature
 from shardwise.runtime.dispatch import Function
@@ -198,7 +199,10 @@ def det(a: DistTensor) -> DistTensor:
 
 
 @implements(np.linalg.cholesky)
-def cholesky(a: DistTensor) -> DistTensor:
+def cholesky(a: DistTensor, *, upper: bool = False) -> DistTensor:
+    if upper:
+        require_matrices(a.shape, square=True)
+        return as_released("cholesky", a, lambda: cholesky(a.mT).mT)
     return never_silently_gathered(_cholesky, "cholesky", a)
 
 

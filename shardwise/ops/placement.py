@@ -1,4 +1,4 @@
-"""Which arrays are split, and along which axis."""
+"""Which new arrays are split when the caller names no layout, and along which axis."""
 
 from __future__ import annotations
 
