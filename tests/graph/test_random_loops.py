@@ -112,7 +112,7 @@ def test_random_loops_equal_numpy(seeds, monkeypatch):
     assert loops >= len(seeds)
 
 
-def check(seed):
+def check(seed, device="cpu"):
     rng = random.Random(seed)
     shape, mesh = rng.choice(SHAPES), world_meshes()[-1 - seed % len(world_meshes())]
     inputs = [sample(shape, rng.choice(DTYPES), seed + at) for at in range(2)]
@@ -128,7 +128,7 @@ def check(seed):
 
     layouts = list(all_layouts(mesh, len(shape), partial=None))
     layouts = [rng.choice(layouts)] * 3 + [rng.choice(layouts)]
-    given = [sw.shard_tensor(array, mesh, rng.choice(layouts)) for array in inputs]
+    given = [sw.shard_tensor(array, mesh, rng.choice(layouts), device=device) for array in inputs]
     results, plain = run(*given), run.__wrapped__(*given)
     story = f"seed {seed}: {steps}\n{run.program}"
     for at, result, eager in zip(returned, results, plain, strict=True):

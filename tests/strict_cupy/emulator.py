@@ -18,7 +18,7 @@ NATIVE = Path(__file__).with_name("native")
 BUILT = Path(__file__).parents[2] / "build" / "emulated_cuda"
 # A misaligned wide load is a fault on a GPU, so it is one here.
 FLAGS = ["-std=c++17", "-shared", "-fPIC", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
-_KINDS = {"b": 100, "i": 200, "f": 300, "V": 400}
+_KINDS = {"b": 100, "i": 200, "u": 200, "f": 300, "V": 400}
 _POINTER = 1000
 
 
@@ -56,7 +56,8 @@ class RawModule:
     def get_function(self, name):
         assert name in self.names
         fibers = _library((NATIVE / "fibers.cpp").read_text(), "-O1")
-        library = _library(f"{self.code}\nEXPORT({name})", fibers._name, "-nodefaultlibs", "-lm", "-lgcc")
+        source = f"#include <cuda_fp16.h>\n{self.code}\nEXPORT({name})"
+        library = _library(source, fibers._name, "-nodefaultlibs", "-lm", "-lgcc")
         library.parameters.restype, library.launch.restype = ctypes.POINTER(ctypes.c_int), ctypes.c_char_p
         return functools.partial(_launch, library, name)
 

@@ -25,6 +25,7 @@ _INTRINSICS = {
     "abs": "fabs",
     **{name: name for name in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
 }
+_HIGHEST_POWER = 4
 # NumPy's C interface fixes where an array keeps the address of its data: right after the object's header.
 _DATA = object.__basicsize__
 
@@ -41,6 +42,7 @@ class _Llvm(Printer):
         self.width, self.itemsize = loop.width, 0
         self.declarations: set[str] = set()
         self.cells: list[str] = []
+        self.numbers: set[str] = set()
         words = (self._word("%row", at) for at in range(10**6))
         self.lengths = [next(words) for _ in range(loop.variables)]
         self.accesses = []
@@ -97,6 +99,8 @@ class _Llvm(Printer):
         elif name in _INTRINSICS:
             function = f"llvm.{_INTRINSICS[name]}.v{self.width}f{8 * dtype.itemsize}"
             made = self._call(kind, function, *map(self._typed, arguments))
+        elif name == "pow" and arguments[1].name in self.numbers:
+            made = self._power(*arguments)
         elif name in LIBRARY.values():
             made = self._from_library(name, dtype, arguments)
         else:
@@ -131,6 +135,39 @@ class _Llvm(Printer):
             part = f"<{width} x {_element(dtype)}>"
         return pieces[0]
 
+    def _power(self, x: Register, y: Register) -> str:
+        """By products and a root if the exponent is a small multiple of a half, which is far faster."""
+
+        def do(name: str, *arguments: Register | float) -> Register:
+            given = [a if isinstance(a, Register) else self.constant(a, x.dtype) for a in arguments]
+            return self.apply(name, BOOL if name in ("lt", "le", "eq", "ne", "and") else x.dtype, *given)
+
+        def only_if(condition: Register, body: Callable[[Register], Register]) -> None:
+            lines, label = (
+                self.inside(Scope(), lambda: self.write(result, body(self.read(result)))),
+                self.fresh(),
+            )
+            self._branch(self._new(f"extractelement {self._typed(condition)}, i32 0"), label, lines)
+            self.emit(f"br label %{label}.end", f"{label}.end:")
+
+        def by_products(_: Register) -> Register:
+            has_half = do("ne", size, do("floor", size))
+            # With a half in the exponent, -0 counts as 0, and -inf as inf.
+            base = do("select", has_half, do("abs", x), x)
+            only_if(has_half, lambda _: do("sqrt", do("select", do("eq", x, -np.inf), base, do("add", x, 0))))
+            for count in range(1, _HIGHEST_POWER + 1):
+                only_if(do("le", count, size), lambda product: do("mul", product, base))
+            only_if(do("lt", y, 0), lambda product: do("div", 1, product))
+            return self.read(result)
+
+        result, size = self.cell(self.constant(1, x.dtype)), do("abs", y)
+        halves = do("add", size, size)
+        is_small = do("and", do("eq", halves, do("floor", halves)), do("le", size, _HIGHEST_POWER))
+        only_if(is_small, by_products)
+        is_other = self.apply("xor", BOOL, is_small, self.constant(True, BOOL))
+        only_if(is_other, lambda _: Register(self._from_library("pow", x.dtype, (x, y)), x.dtype))
+        return self.read(result).name
+
     def constant(self, value: Any, dtype: np.dtype) -> Register:
         text = f"0x{struct.pack('>d', value).hex()}" if dtype.kind == "f" else str(int(value))
         return Register(self._repeated(_element(dtype), text), dtype)
@@ -138,7 +175,8 @@ class _Llvm(Printer):
     def number(self, place: int, dtype: np.dtype) -> Register:
         given = np.dtype(np.float64) if dtype.kind == "f" else INDEX
         word = Register(self._repeated(_element(given), self._word("%call", place, _element(given))), given)
-        return Register(self._cast(word, dtype), dtype)
+        self.numbers.add(name := self._cast(word, dtype))
+        return Register(name, dtype)
 
     def _address(self, access: int, fixed: Fixed) -> tuple[str, Scope | None]:
         """Of the first element, and the vector loop that the access follows."""

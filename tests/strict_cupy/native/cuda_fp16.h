@@ -31,10 +31,19 @@ struct __half { _Float16 value; };
 inline float __half2float(__half x) { return x.value; }
 inline __half __float2half_rn(float x) { return {_Float16(x)}; }
 
-#define MATH(name)                                                \
-    inline float name(float x) { return __builtin_##name##f(x); } \
+#define memcpy __builtin_memcpy
+#define MATH(name)                                                   \
+    inline float name(float x) { return __builtin_##name##f(x); }    \
+    inline float name##f(float x) { return __builtin_##name##f(x); } \
     inline double name(double x) { return __builtin_##name(x); }
-MATH(exp) MATH(log) MATH(sqrt) MATH(erfc)
+#define MATH2(name)                                                              \
+    inline float name##f(float x, float y) { return __builtin_##name##f(x, y); } \
+    inline double name(double x, double y) { return __builtin_##name(x, y); }
+MATH(exp) MATH(exp2) MATH(expm1) MATH(log) MATH(log2) MATH(log10) MATH(log1p) MATH(sqrt) MATH(cbrt)
+MATH(sin) MATH(cos) MATH(tan) MATH(sinh) MATH(cosh) MATH(tanh) MATH(erf) MATH(erfc)
+MATH(asin) MATH(acos) MATH(atan) MATH(asinh) MATH(acosh) MATH(atanh)
+MATH(fabs) MATH(floor) MATH(ceil) MATH(trunc) MATH(rint)
+MATH2(pow) MATH2(atan2) MATH2(hypot) MATH2(copysign)
 
 // A parameter's type, in the code that emulator.py gives to arguments.
 template <class T> constexpr int kind_of() {
