@@ -29,7 +29,7 @@ class Cost:
         """The tensors whose whole blocks are read or written."""
         return (*inputs, *outputs)
 
-    def scratch_elements(self, inputs: Sequence[Shape]) -> int:
+    def scratch_elements(self, inputs: Sequence[Shape], specs: Specs) -> int:
         """What the kernel holds only while it runs, in the dtype that it computes in."""
         return 0
 

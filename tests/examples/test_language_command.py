@@ -68,6 +68,7 @@ def test_a_resumed_run_has_the_same_curve_and_generates_what_it_learned(run):
         (["finetune", "text.txt"], "60 tokens, too few"),
         (["finetune", "text.txt", "--length", "17"], "at most 16"),
         ([*TRAIN, "--micro-batches", "3"], "equal micro-batches"),
+        ([*TRAIN, "--cp", "2"], "--cp 2 must divide"),
         ([*TRAIN, "--sequence-parallel"], "--tp 2"),
         ([*TRAIN, "--checkpoint", "."], "not a checkpoint of this model"),
     ],

@@ -36,6 +36,10 @@ PLANS = {
     "pipeline": ((3, 1, 1), {}),
     "sharded sequence": ((1, 2, 2), SEQUENCE | SHARDED),
     "pipeline tensor": ((2, 1, 2), {}),
+    "context": ((1, 1, 4, 1), {}),
+    "context sequence": ((1, 1, 2, 2), SEQUENCE),
+    "context sharded": ((1, 2, 2, 1), SHARDED),
+    "pipeline context": ((2, 1, 2, 1), {}),
     "pipeline sharded": ((2, 2, 1), SHARDED),
 }
 QUICK_PLANS = "sharded sequence", "pipeline tensor"
@@ -45,7 +49,8 @@ CURVES = {}
 
 def mesh_of(shape):
     """On the last ranks of the job; the others only follow along."""
-    return sw.ProcessMesh(np.arange(sw.world_size())[-np.prod(shape) :].reshape(shape), DIMS)
+    dims = DIMS if len(shape) == 3 else ("pp", "dp", "cp", "tp")
+    return sw.ProcessMesh(np.arange(sw.world_size())[-np.prod(shape) :].reshape(shape), dims)
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from shardwise import Replicate, Shard
 from shardwise.errors import ArgumentError, LayoutError, UsageError
 from shardwise.examples.gpt2 import GPT2
 from shardwise.examples.language import Config, spread
+from shardwise.examples.language.layouts import INPUTS
 from shardwise.examples.llama import Llama
 from tests.support import assert_same, sample, slow
 
@@ -308,11 +309,13 @@ HOSTS = {**GPUS, "bandwidth": {"dp": 1e10, "tp": 2e11}, "latency": {"dp": 2e-5}}
 
 def llama_step(shape, batch, layers=2, **by_hand):
     """With the widths of Llama-8B."""
-    mesh = sw.ProcessMesh(np.arange(np.prod(shape)).reshape(shape), ("dp", "tp"))
+    names = ("dp", "tp") if len(shape) == 2 else ("dp", "cp", "tp")
+    inputs = {dim: shard for dim, shard in INPUTS.items() if by_hand and dim in names}
+    mesh = sw.ProcessMesh(np.arange(np.prod(shape)).reshape(shape), names)
     config = Config(128256, 4096, layers, 32, 14336, 8192, kv_heads=8, rotary_base=5e5, tied=False)
     with sw.shapes_only():
         model = Llama(config, mesh, dtype=sw.bfloat16)
-        ids = sw.zeros((batch, 2048), mesh, {"dp": S0} if by_hand else None, dtype=int)
+        ids = sw.zeros((batch, 2048), mesh, inputs, dtype=int)
         return language_step(spread(model, **by_hand) if by_hand else model), ids, ids
 
 
@@ -331,6 +334,7 @@ def shipped(*setting):
         slow((8, 8), 8, GPUS),
         slow((4, 16), 64, {**HOSTS, "overlap": True}),
         slow((32, 2), 256, HOSTS),
+        slow((2, 4, 8), 2, HOSTS),
         ((1, 8), 4, GPUS),
     ],
 )

@@ -26,7 +26,20 @@ def dropped_on_one_rank(x):
     return x * dropped(sw.ones(x.shape, sw.ProcessMesh([sw.rank()]), dtype=x.dtype)).local
 
 
+def on_a_split_sequence(*operands):
+    return sw.attention(*(x.reshard([sw.Shard(2)] * x.mesh.ndim) for x in operands), causal=True)
+
+
 ROWS = [
+    Row(
+        "attention around a ring",
+        on_a_split_sequence,
+        real(1, 2, 13, 2),
+        real(1, 1, 13, 2, seed=1),
+        real(1, 1, 13, 1, seed=2),
+        reference=attention,
+        layouts=3,
+    ),
     Row("gelu", sw.gelu, real(5, 3), reference=lambda x: x * special.ndtr(x), layouts=5),
     Row("silu", sw.silu, real(5, 3), reference=lambda x: x * special.expit(x), layouts=4),
     Row("sigmoid", sw.sigmoid, real(5, 3), reference=special.expit, layouts=4),

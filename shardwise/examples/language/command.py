@@ -32,7 +32,7 @@ def parse_options(family: type[Decoder], description: str | None) -> argparse.Na
     add("--seed", type=int, default=0)
     add_device_option(shared)
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    parser.set_defaults(dropout=None, sequence_parallel=False, fully_shard=False)
+    parser.set_defaults(cp=1, dropout=None, sequence_parallel=False, fully_shard=False)
     commands = parser.add_subparsers(dest="command", required=True)
 
     writing = commands.add_parser("generate", parents=[shared], help="continue a prompt")
@@ -56,8 +56,9 @@ def parse_options(family: type[Decoder], description: str | None) -> argparse.Na
     add("--micro-batches", type=positive, default=1, help="parts of a batch; a pipeline needs several")
     add("--lr", type=float, default=5e-5)
     add("--dropout", type=float, help="in place of the model's own rates")
+    add("--cp", type=positive, default=1, help="context-parallel ranks, which split each sequence")
     add("--sequence-parallel", action="store_true", help="with --tp: split norms and residuals too")
-    add("--fully-shard", action="store_true", help="split weights over the data-parallel ranks")
+    add("--fully-shard", action="store_true", help="split weights over the data- and context-parallel ranks")
     add("--recompute", action="store_true", help="keep only each block's input for backward")
 
     exporting = commands.add_parser("export", parents=[shared], help="turn a run into a Hugging Face folder")
@@ -72,9 +73,11 @@ def build(family: type[Decoder], options: argparse.Namespace) -> Decoder:
     tp = options.tp or (1 if options.run is finetune else max(1, ranks // options.pp))
     if ranks % (tp * options.pp):
         fail(f"--tp {tp} times --pp {options.pp} must divide the number of ranks, which is {ranks}")
+    if (left := ranks // (tp * options.pp)) % options.cp:
+        fail(f"--cp {options.cp} must divide the number of ranks that --tp and --pp leave, which is {left}")
     if options.sequence_parallel and tp == 1:
         fail("--sequence-parallel splits over the tensor-parallel ranks; give --tp 2 or more")
-    mesh = sw.init_mesh((options.pp, -1, tp), ("pp", "dp", "tp"))
+    mesh = sw.init_mesh((options.pp, -1, options.cp, tp), ("pp", "dp", "cp", "tp"))
     return load_pretrained(
         family,
         options.model,

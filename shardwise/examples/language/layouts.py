@@ -9,6 +9,8 @@ import numpy as np
 from shardwise import ProcessMesh, Replicate, Shard, nn
 from shardwise.examples.language.decoder import Decoder
 
+INPUTS = {"dp": Shard(0), "cp": Shard(1)}
+
 TENSOR_PARALLEL = {
     "tokens.weight": {"tp": Shard(0)},
     "head.weight": {"tp": Shard(0)},
@@ -35,7 +37,10 @@ def ranks_along(mesh: ProcessMesh, dim: str) -> int:
 
 
 def spread(model: Decoder, *, sequence_parallel: bool = False, fully_sharded: bool = False) -> Decoder:
-    """Lay out a new model on those of the dims "pp" (pipeline), "dp" (data) and "tp" (tensor) it has."""
+    """Lay out a new model on those of the dims "pp" (pipeline), "dp" (data) and "tp" (tensor) it has.
+
+    Along a dim "cp" (context), the inputs' sequences are split; the weights lie as they do along "dp".
+    """
     mesh = model.tokens.weight.mesh
     table: dict[str, Any] = {}
     if ranks_along(mesh, "pp") > 1:
@@ -45,8 +50,9 @@ def spread(model: Decoder, *, sequence_parallel: bool = False, fully_sharded: bo
         table |= TENSOR_PARALLEL_BIASES if model.has_bias else {}
         table |= SEQUENCE_PARALLEL if sequence_parallel else {}
     nn.parallelize(model, table)
-    if fully_sharded and ranks_along(mesh, "dp") > 1:
-        nn.fully_shard(model, "dp")
+    for dim in INPUTS:
+        if fully_sharded and ranks_along(mesh, dim) > 1:
+            nn.fully_shard(model, dim)
     return model
 
 

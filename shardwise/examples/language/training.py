@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 import shardwise as sw
-from shardwise import DistTensor, Shard
+from shardwise import DistTensor
 from shardwise.errors import ArgumentError
 from shardwise.examples.language.decoder import Decoder
-from shardwise.examples.language.layouts import ranks_along
+from shardwise.examples.language.layouts import INPUTS, ranks_along
 from shardwise.io import list_tensors
 from shardwise.optim import AdamW
 
@@ -31,8 +31,8 @@ def train_step(
             f"a batch of {len(tokens)} does not split into {micro_batches} equal micro-batches"
         )
     table = model.tokens.weight
-    by_rows = {"dp": Shard(0)} if ranks_along(table.mesh, "dp") > 1 else None
-    split = partial(sw.shard_tensor, mesh=table.mesh, placements=by_rows, device=table.device)
+    placements = {dim: shard for dim, shard in INPUTS.items() if ranks_along(table.mesh, dim) > 1}
+    split = partial(sw.shard_tensor, mesh=table.mesh, placements=placements, device=table.device)
     size = len(tokens) // micro_batches
     parts = [tokens[start : start + size] for start in range(0, len(tokens), size)]
     inputs, targets = [split(part[:, :-1]) for part in parts], [split(part[:, 1:]) for part in parts]

@@ -116,7 +116,7 @@ def _scratch_bytes(call: Call, rank: int) -> int:
     """What a call holds only while it runs."""
     scratch = 0
     if rank in call.output.mesh:
-        elements = call.op.cost.scratch_elements(_local_shapes(call.ready, rank))
+        elements = call.op.cost.scratch_elements(_local_shapes(call.ready, rank), call.ready)
         scratch = elements * working_dtype(call.output.dtype).itemsize
     for step in steps(call, rank):
         made = math.prod(step.shape or ()) * step.transfer.source.dtype.itemsize

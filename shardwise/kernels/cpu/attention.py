@@ -6,6 +6,7 @@ heads, size), where the projections around attention read them without a copy.
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any
 
@@ -32,6 +33,7 @@ from shardwise.kernels.reference.casts import convert, dense
 
 _SINGLE = np.dtype(np.float32)
 _LOWEST = float(np.finfo(np.float32).min)
+_NO_SUMS = np.empty((1, 1, 1, 0), _SINGLE)
 
 Masks = tuple[Array, Array, Array]
 """A boolean mask, an additive one and dropout's. Absent ones are empty, so that one version serves all."""
@@ -44,8 +46,8 @@ def _broadcast(mask: Array, batch: int, head: int, query: int) -> tuple[int, int
 
 
 @called
-def _exponentiate(scores: Array, i: int, seen: int, scale: float, allowed: Array, added: Array) -> float:
-    """Turn row i into the numerators of its masked softmax. Returns the reciprocal of their sum, or 0."""
+def _exponentiate(scores: Array, i: int, seen: int, scale: float, allowed: Array, added: Array) -> Any:
+    """Turn row i into the numerators of its masked softmax. Returns its largest score, and their sum."""
     peaks = singles(_LOWEST)
     for at in range(0, seen, WIDTH):
         score = load_full(scores, i, at) * scale
@@ -61,13 +63,12 @@ def _exponentiate(scores: Array, i: int, seen: int, scale: float, allowed: Array
         term = decay(load_full(scores, i, at) - peak)
         store_full(scores, i, at, term)
         totals += term
-    total = sum_of(totals)
-    return 0.0 if total == 0 else 1 / total
+    return peak, sum_of(totals)
 
 
 @called
 def _through_softmax(
-    dweights: Array, exps: Array, i: int, seen: int, factor: float, scale: float, keep: Array
+    dweights: Array, exps: Array, i: int, seen: int, factor: float, scale: float, keep: Array, sums: Array
 ) -> None:
     """Turn row i of the kept weights' gradient into that of the unscaled scores."""
     products = singles(0)
@@ -77,7 +78,7 @@ def _through_softmax(
             dweight *= load(keep, at, 0)
             store_full(dweights, i, at, dweight)
         products += load_full(exps, i, at) * dweight
-    mean = sum_of(products) * factor
+    mean = sums[2] if len(sums) else sum_of(products) * factor
     for at in range(0, seen, WIDTH):
         store_full(
             dweights, i, at, load_full(exps, i, at) * (factor * scale) * (load_full(dweights, i, at) - mean)
@@ -89,6 +90,7 @@ def _weigh(
     scores: Array,
     dweights: Array,
     masks: Masks,
+    all_sums: Array,
     origin: tuple[int, int, int],
     rows: int,
     keys: int,
@@ -103,9 +105,15 @@ def _weigh(
         allowed = masks[0][_broadcast(masks[0], batch, head, query)]
         added = masks[1][_broadcast(masks[1], batch, head, query)]
         keep = masks[2][_broadcast(masks[2], batch, head, query)]
-        factor = _exponentiate(scores, i, seen, scale, allowed, added)
+        sums = all_sums[_broadcast(all_sums, batch, head, query)]
+        peak, total = _exponentiate(scores, i, seen, scale, allowed, added)
+        factor = 0.0 if total == 0 else 1 / total
         if len(dweights):
-            _through_softmax(dweights, scores, i, seen, factor, scale, keep)
+            if len(sums):
+                factor = math.exp(peak - sums[0]) / max(sums[1], 1.0)
+            _through_softmax(dweights, scores, i, seen, factor, scale, keep, sums)
+        elif len(sums):
+            sums[0], sums[1] = peak, total
         for at in range(0, seen, WIDTH):
             weight = load_full(scores, i, at) * factor
             store_full(scores, i, at, weight * load(keep, at, 0) if len(keep) else weight)
@@ -126,11 +134,15 @@ def _attend(
     v: Array,
     g: Array,
     masks: Masks,
+    sums: Array,
     spare: Any,
     scale: float,
     diagonal: int,
 ) -> None:
-    """The result or, unless `g` is empty, the gradients (q's in `out`). One loop compiles sooner."""
+    """The result or, unless `g` is empty, the gradients (q's in `out`). One loop compiles sooner.
+
+    Unless its rows are empty, `sums` is that of `attend_part` or of its gradient.
+    """
     queries, keys, keys_t, values, scores, mixed, slopes, dkeys, values_t, dvalues, dscores = spare
     (batches, heads, length, size), (_, kv_heads, count, value_size) = q.shape, v.shape
     group, height, backward = heads // kv_heads, len(scores) - ROWS, len(g) > 0
@@ -152,7 +164,7 @@ def _attend(
                 if backward:
                     copy_rows(slopes, 0, g[b, h], first, rows, value_size)
                     multiply(dscores, slopes, values_t, rows, seen, value_size, False)
-                _weigh(scores, dscores, masks, (b, h, first), rows, seen, scale, diagonal)
+                _weigh(scores, dscores, masks, sums, (b, h, first), rows, seen, scale, diagonal)
                 if backward:
                     multiply(dvalues, scores.T, slopes, seen, value_size, rows, True)
                     multiply(dkeys, dscores.T, queries, seen, size, rows, True)
@@ -201,11 +213,28 @@ def _spare(q: Array, v: Array, causal: bool, backward: bool) -> tuple[Array, ...
     return tuple(padded(*shapes))
 
 
-def _run(results: Any, blocks: Any, mask: Array, keep: Array, scale: float, diagonal: int | None) -> None:
+def _run(
+    results: Any,
+    blocks: Any,
+    mask: Array,
+    keep: Array,
+    scale: float,
+    diagonal: int | None,
+    sums: Array = _NO_SUMS,
+) -> None:
     q, k, v, g = map(_with_dense_rows, blocks)
     count, spare = k.shape[2], _spare(q, v, diagonal is not None, len(g) > 0)
     _attend(
-        *results, q, k, v, g, _masks(mask, keep, count), spare, scale, count if diagonal is None else diagonal
+        *results,
+        q,
+        k,
+        v,
+        g,
+        _masks(mask, keep, count),
+        sums,
+        spare,
+        scale,
+        count if diagonal is None else diagonal,
     )
 
 
@@ -232,4 +261,34 @@ def attend_gradient(
         return NotImplemented
     results = tuple([_by_position(block.shape) for block in (q, k, v)])
     _run(results, (q, k, v, g), mask, keep, scale, diagonal)
+    return results
+
+
+def attend_part(
+    q: Array, k: Array, v: Array, mask: Array, keep: Array, *, scale: float, diagonal: int | None
+) -> Any:
+    if not _takes(q, k):
+        return NotImplemented
+    out, sums = _by_position((*q.shape[:3], v.shape[3])), np.empty((*q.shape[:3], 2), _SINGLE)
+    none = out[:0]
+    _run((out, none, none), (q, k, v, none), mask, keep, scale, diagonal, sums)
+    return out, sums
+
+
+def attend_part_gradient(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array,
+    keep: Array,
+    g: Array,
+    sums: Array,
+    *,
+    scale: float,
+    diagonal: int | None,
+) -> Any:
+    if not _takes(q, k):
+        return NotImplemented
+    results = tuple([_by_position(block.shape) for block in (q, k, v)])
+    _run(results, (q, k, v, g), mask, keep, scale, diagonal, buffers.copy(sums))
     return results

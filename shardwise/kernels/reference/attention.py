@@ -64,9 +64,7 @@ def _mix(weights: Array, v: Array) -> Array:
     return matmul(_grouped(weights, v), widened(v)).reshape(*weights.shape[:3], v.shape[3])
 
 
-@accelerated(work=lambda *_: 0)
-def weigh(scores: Array, mask: Array, *, scale: float, diagonal: int | None) -> Array:
-    """The masked softmax of `scores`, which may be overwritten. A query that sees no key gets zeros."""
+def _masked(scores: Array, mask: Array, *, scale: float, diagonal: int | None) -> Array:
     xp, (queries, keys) = array_module(scores), scores.shape[2:]
     scores *= scale
     if mask is not None and mask.dtype.kind == "b":
@@ -75,6 +73,13 @@ def weigh(scores: Array, mask: Array, *, scale: float, diagonal: int | None) -> 
         scores += widened(mask)
     if diagonal is not None and diagonal < keys - 1:
         scores = xp.where(xp.tri(queries, keys, diagonal, bool), scores, -np.inf)
+    return scores
+
+
+@accelerated(work=lambda *_: 0)
+def weigh(scores: Array, mask: Array, *, scale: float, diagonal: int | None) -> Array:
+    """The masked softmax of `scores`, which may be overwritten. A query that sees no key gets zeros."""
+    scores = _masked(scores, mask, scale=scale, diagonal=diagonal)
     scores -= peak(scores, axis=(3,))
     np.exp(scores, out=scores)
     # A row's sum is at least the 1 of its largest score, unless it is 0.
@@ -142,7 +147,12 @@ def _band_gradient(
     q: Array, k: Array, v: Array, mask: Array, keep: Array, g: Array, *, scale: float, diagonal: int | None
 ) -> tuple[Array, Array, Array]:
     weights = weigh(_against(q, k), mask, scale=scale, diagonal=diagonal)
-    dscores = _through_softmax(weights, g, v, keep)
+    return _from_scores(q, k, keep, g, v, weights, _through_softmax(weights, g, v, keep), scale)
+
+
+def _from_scores(
+    q: Array, k: Array, keep: Array, g: Array, v: Array, weights: Array, dscores: Array, scale: float
+) -> tuple[Array, Array, Array]:
     dscores *= scale
     kept = weights if keep is None else weights * keep
     dk = matmul(_grouped(dscores, k).swapaxes(2, 3), _grouped(q, k))
@@ -169,3 +179,44 @@ def scores_gradient(
 ) -> Array:
     """Which is that of an additive mask, before its broadcast axes are summed."""
     return _through_softmax(weigh(_against(q, k), mask, **options), g, v, _whole(keep))
+
+
+@accelerated(work=_score_count)
+def attend_part(
+    q: Array, k: Array, v: Array, mask: Array, keep: Array, **options: Any
+) -> tuple[Array, Array]:
+    """Attention to some keys, unrounded; and each query's largest score and sum of exp(score - that)."""
+    weights = _masked(_against(q, k), mask, **options)
+    weights -= (largest := peak(weights, axis=(3,)))
+    total = np.exp(weights, out=weights).sum(axis=3, keepdims=True)
+    if keep is not None:
+        weights *= keep
+    return _mix(weights, v) / np.maximum(total, 1), np.concatenate([largest, total], axis=3)
+
+
+def merge_parts(out: Array, sums: Array, part: Array, its_sums: Array) -> None:
+    """Make `out` and `sums` those of their keys and the part's together."""
+    largest = np.maximum(sums[..., :1], its_sums[..., :1])
+    old, new = (pair[..., 1:] * np.exp(pair[..., :1] - largest) for pair in (sums, its_sums))
+    sums[..., :1], sums[..., 1:] = largest, old + new
+    total = np.maximum(old + new, 1)
+    out *= old / total
+    part *= new / total
+    out += part
+
+
+@accelerated(work=_score_count)
+def attend_part_gradient(
+    q: Array, k: Array, v: Array, mask: Array, keep: Array, g: Array, sums: Array, **options: Any
+) -> tuple[Array, Array, Array]:
+    """The terms for some keys. `sums` are those over all keys, and then each query's sum of g * out."""
+    weights = _masked(_against(q, k), mask, **options)
+    weights -= sums[..., :1]
+    np.exp(weights, out=weights)
+    weights /= np.maximum(sums[..., 1:2], 1)
+    dscores = _against(g, v)
+    if keep is not None:
+        dscores *= keep
+    dscores -= sums[..., 2:]
+    dscores *= weights
+    return _from_scores(q, k, keep, g, v, weights, dscores, options["scale"])

@@ -1,10 +1,10 @@
-"""Scaled dot-product attention, split by batch, by heads or by query positions."""
+"""Scaled dot-product attention, split by batch, by heads or by positions."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -20,11 +20,14 @@ from shardwise.layout import DistAttr, Shape, box_shape
 from shardwise.layout.splits import parts
 from shardwise.ops.elementwise.ufuncs import astype
 from shardwise.ops.nn.activations import as_float, check_dropout
+from shardwise.ops.nn.attention_cost import Scoring
+from shardwise.ops.nn.ring_attention import ring_attention
 from shardwise.ops.random import bernoulli_operands
 from shardwise.rules import Signature
 from shardwise.runtime.call import Call, Site
-from shardwise.runtime.cost import Cost
 from shardwise.runtime.dispatch import Function
+from shardwise.runtime.mode import mode
+from shardwise.runtime.moves import moved
 from shardwise.runtime.op import like_first, promoted
 from shardwise.runtime.operands import as_tensor, lift
 from shardwise.runtime.tensor import DistTensor
@@ -197,30 +200,13 @@ def _wide(q: Array, *_: Any, **__: Any) -> np.dtype:
     return working_dtype(q.dtype)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Scoring(Cost):
-    """A kernel that takes so many matrix products, and holds so many bands of scores at once."""
-
-    products: int
-    blocks: int
-    band: float = kernels.BAND_QUERIES
-
-    def flops(self, inputs: Sequence[Shape], outputs: Sequence[Shape], signature: Signature) -> int:
-        queries, keys = inputs[:2]
-        return 2 * self.products * math.prod(queries) * keys[2]
-
-    def scratch_elements(self, inputs: Sequence[Shape]) -> int:
-        queries, keys = inputs[:2]
-        return self.blocks * math.prod(queries[:2]) * int(min(queries[2], self.band)) * keys[2]
-
-
 _inputs_gradient = _Gradient(
     "attention_grad",
     _gradient_signature,
     _gradient_kernel,
     dtype=_wide,
     exchange=_fetch_heads,
-    cost=_Scoring(products=5, blocks=3),
+    cost=Scoring(products=5, bands=3),
 )
 _mask_gradient = Function(
     "attention_mask_grad",
@@ -228,7 +214,7 @@ _mask_gradient = Function(
     _scores_gradient_kernel,
     dtype=_wide,
     exchange=_fetch_heads,
-    cost=_Scoring(products=2, blocks=3, band=math.inf),
+    cost=Scoring(products=2, bands=3, is_banded=False),
 )
 
 
@@ -250,8 +236,27 @@ _attention = Function(
     saves=(0, 1, 2, 3, 4, 5),
     dtype=like_first,
     exchange=_fetch_heads,
-    cost=_Scoring(products=2, blocks=1, gathers=True),
+    cost=Scoring(products=2, bands=2, gathers=True),
 )
+
+
+def _attend(q: DistTensor, k: DistTensor, *rest: Any, **attrs: Any) -> DistTensor:
+    """A sequence that is split in q and k alike stays so."""
+    attr, operands = q._spec.gathered or q._spec.attr, (q, k, *rest)
+    if not (q.ndim == 4 == k.ndim and attr.dims_mapping[2] == k.dist_attr.dims_mapping[2] != ()):
+        return _attention(*operands, **attrs)
+    layout = DistAttr.of(q.mesh, (*attr.dims_mapping[:3], ()))
+    ready: Any = _attention.look_up(operands, layout, attrs).ready
+    has_learned_mask = getattr(operands[3], "requires_grad", False) and mode.records_grad
+    is_plain = has_learned_mask or _fetch_heads(ready) or attr.part_count(2) == 1 or not q.size * k.size
+    is_fully_sharded = any(x._spec.gathered for x in operands if type(x) is DistTensor)
+    if is_plain or is_fully_sharded or not (mode.uses_rings and mode.implicit_comm):
+        return _attention(*operands, layout=layout, **attrs)
+    layouts = layout, layout, layout, ready[3] and ready[3].attr
+    placed: Any = [
+        x if x is None else moved(x, to, "attention") for x, to in zip(operands, layouts, strict=False)
+    ]
+    return ring_attention(*placed, *operands[4:], **attrs)
 
 
 def attention(
@@ -288,9 +293,9 @@ def attention(
     elif not isinstance(scale, Real):
         raise ArgumentError(f"attention: scale is a number, not {scale!r}")
     if dropout == 0:
-        return _attention(q, k, v, mask, None, None, causal=bool(causal), scale=float(scale))
+        return _attend(q, k, v, mask, None, None, causal=bool(causal), scale=float(scale))
     check_dropout(dropout, rng, "attention")
     _check_shapes(q.shape, k.shape, v.shape)
     draw = bernoulli_operands(rng, q, 1 - float(dropout))
-    kept = _attention(q, k, v, mask, *draw, causal=bool(causal), scale=float(scale))
+    kept = _attend(q, k, v, mask, *draw, causal=bool(causal), scale=float(scale))
     return astype(kept * (1 / (1 - float(dropout)) if dropout < 1 else 0.0), q.dtype)
