@@ -3,7 +3,7 @@
 from shardwise.nn.attention import Attention, KeyValueCache, rotary_angles
 from shardwise.nn.layers import Dropout, Embedding, LayerNorm, Linear, RMSNorm, initialize, unfilled
 from shardwise.nn.module import Module
-from shardwise.nn.parallel import fully_shard, parallelize
+from shardwise.nn.parallel import fully_shard, parallelize, reduce_gradients_as
 from shardwise.nn.pipeline import Pipeline
 from shardwise.nn.recomputation import recompute
 
@@ -21,6 +21,7 @@ __all__ = [
     "initialize",
     "parallelize",
     "recompute",
+    "reduce_gradients_as",
     "rotary_angles",
     "unfilled",
 ]

@@ -1,4 +1,4 @@
-"""Spreading a model over a mesh: a table of placements, and full sharding."""
+"""Spreading a model over a mesh: a table of placements, full sharding, and how gradients travel."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
-from shardwise.errors import ArgumentError, LayoutError
+from shardwise.backend.dtypes import as_dtype, is_float
+from shardwise.errors import ArgumentError, DTypeError, LayoutError
 from shardwise.layout import DistAttr, PlacementsLike, ProcessMesh, as_attr
 from shardwise.nn.module import Module, members, overlaid, tensors_of
 from shardwise.ops.nn.updates import split_further
 from shardwise.runtime.access import leaf_slot_of, relayout, spec_of, stored
+from shardwise.runtime.mode import before_change
 from shardwise.runtime.moves import moved
 from shardwise.runtime.tensor import DistTensor
 
@@ -87,4 +89,20 @@ def fully_shard(module: Model, dim: str | int = "dp") -> Model:
         if param.ndim and index not in attr.sharded_dims:
             parts = moved(stored(param), split_further(attr, param.shape, (index,)), "fully_shard")
             relayout(param, parts, spec_of(param).gathered or attr)
+    return module
+
+
+def reduce_gradients_as(module: Model, dtype: Any) -> Model:
+    """Round each rank's term of every parameter's gradient to `dtype` before the ranks add them up.
+
+    With `sw.bfloat16` that halves the traffic of float32 gradients. `.grad` keeps its dtype. None undoes it.
+    """
+    if dtype is not None and not is_float(dtype := as_dtype(dtype)):
+        raise DTypeError(f"gradients are reduced as floating-point numbers, not as {dtype}")
+    slots = [slot for tensor in tensors_of(module).values() if (slot := leaf_slot_of(tensor))]
+    if not slots:
+        raise ArgumentError(f"this {type(module).__name__} has no parameters; pass a Module, list or dict")
+    for slot in slots:
+        before_change(slot)
+        slot.reduce_dtype = dtype
     return module

@@ -196,8 +196,18 @@ def _settled(terms: list[DistTensor], slot: Slot) -> DistTensor:
             terms = merged
     total: list[DistTensor] = []
     while terms:
+        owes = any(dim not in target.partial for dim in terms[0].dist_attr.partial)
+        if owes and slot.entry is None and slot.reduce_dtype is not None:
+            terms[0] = moved(as_sent(terms[0], slot), target, "backward")
         _add_term(total, moved(_cast(terms.pop(0), slot.grad_dtype, target), target, "backward"))
     return total[0]
+
+
+def as_sent(terms: DistTensor, slot: Slot | None) -> DistTensor:
+    """A leaf's partial gradient, in the dtype that it is to be reduced in."""
+    if slot is None or slot.reduce_dtype is None or slot.reduce_dtype == terms.dtype:
+        return terms
+    return _astype(terms, layout=terms.dist_attr, dtype=slot.reduce_dtype)
 
 
 def _cast(term: DistTensor, dtype: np.dtype, target: DistAttr) -> DistTensor:

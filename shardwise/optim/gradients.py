@@ -10,12 +10,13 @@ import numpy as np
 from shardwise.backend.dtypes import working_dtype
 from shardwise.errors import ArgumentError, DTypeError
 from shardwise.layout import DistAttr, ProcessMesh
+from shardwise.ops.backward import as_sent
 from shardwise.ops.buckets import Bucketer, reduced_together, shard_bytes
 from shardwise.ops.creation import zeros
 from shardwise.ops.elementwise.ufuncs import add_n, astype, ufunc_op
 from shardwise.ops.nn.embedding import is_sparse, merged, row_sparse
 from shardwise.ops.nn.updates import split_further, sum_of_squares
-from shardwise.runtime.access import assign, spec_of
+from shardwise.runtime.access import assign, leaf_slot_of, spec_of
 from shardwise.runtime.mode import no_grad
 from shardwise.runtime.moves import moved, reduced
 from shardwise.runtime.tensor import DistTensor
@@ -26,12 +27,18 @@ Params = Iterable[DistTensor | tuple[str, DistTensor]] | Mapping[str, DistTensor
 SMALL_BYTES = 256 * 1024
 
 
+def entries(params: Any) -> list[Any]:
+    return (
+        [params]
+        if isinstance(params, DistTensor)
+        else list(params.items() if isinstance(params, Mapping) else params)
+    )
+
+
 def named(params: Params) -> dict[str, DistTensor]:
     """Each parameter once, under its name or position."""
-    if isinstance(params, DistTensor):
-        params = [params]
     found: dict[int, tuple[str, DistTensor]] = {}
-    for position, entry in enumerate(params.items() if isinstance(params, Mapping) else params):
+    for position, entry in enumerate(entries(params)):
         name, param = entry if isinstance(entry, tuple) and len(entry) == 2 else (position, entry)
         if not isinstance(param, DistTensor):
             raise DTypeError(
@@ -55,14 +62,18 @@ def reduce_gradients(params: Iterable[DistTensor], cause: str, scatter: bool) ->
         grad = param.grad
         if grad is None or not (attr := grad.dist_attr).partial:
             continue
+        terms = as_sent(grad, leaf_slot_of(param))
         if shard_bytes(spec_of(grad)) >= SMALL_BYTES and grad.ndim:
             dims = tuple(attr.partial) if scatter else ()
-            assign(grad, moved(grad, split_further(attr.reduced(), grad.shape, dims), cause))
+            assign(
+                grad, astype(moved(terms, split_further(attr.reduced(), grad.shape, dims), cause), grad.dtype)
+            )
         else:
-            small.add(grad, spec_of(grad))
+            small.add((grad, terms), spec_of(terms))
     for bucket in small.buckets:
-        for grad, total in zip(bucket.members, reduced_together(bucket.members, cause), strict=True):
-            assign(grad, total)
+        grads, sent = zip(*bucket.members, strict=True)
+        for grad, total in zip(grads, reduced_together(sent, cause), strict=True):
+            assign(grad, astype(total, grad.dtype))
 
 
 def clip_grad_norm(params: Params, max_norm: float) -> DistTensor:

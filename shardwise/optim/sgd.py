@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from shardwise.errors import UsageError
 from shardwise.ops.nn.updates import sgd_update
 from shardwise.optim.gradients import Params
-from shardwise.optim.optimizer import Optimizer
+from shardwise.optim.optimizer import Optimizer, Settings
 
 
 class SGD(Optimizer):
@@ -19,7 +20,7 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        params: Params,
+        params: Params | Iterable[Mapping[str, Any]],
         lr: float = 1e-3,
         *,
         momentum: float = 0.0,
@@ -27,11 +28,13 @@ class SGD(Optimizer):
         nesterov: bool = False,
     ) -> None:
         self.lr, self.momentum, self.weight_decay, self.nesterov = lr, momentum, weight_decay, nesterov
-        self._has_velocity = bool(momentum)
-        super().__init__(params, {"velocity": self._has_velocity})
+        super().__init__(params)
 
-    def _numbers(self, step: int) -> Sequence[float]:
-        if self.momentum and not self._has_velocity:
+    def _state_in_use(self, settings: Settings) -> dict[str, bool]:
+        return {"velocity": bool(settings["momentum"])}
+
+    def _numbers(self, step: int, settings: Settings, state: Mapping[str, Any]) -> Sequence[float]:
+        if (momentum := settings["momentum"]) and state["velocity"] is None:
             raise UsageError("this SGD was made without momentum and keeps no velocity; make a new one")
-        shares = (1.0, self.momentum) if self.nesterov else (0.0, 1.0)
-        return self.lr, self.weight_decay, self.momentum, *shares
+        shares = (1.0, momentum) if settings["nesterov"] else (0.0, 1.0)
+        return settings["lr"], settings["weight_decay"], momentum, *shares

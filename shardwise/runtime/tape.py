@@ -52,6 +52,7 @@ class Slot:
         "index",
         "is_frozen",
         "order",
+        "reduce_dtype",
         "spec",
         "writes",
     )
@@ -65,6 +66,8 @@ class Slot:
         if entry is None:
             self.order = next(_clock)
             self.is_frozen = False
+            self.reduce_dtype: np.dtype | None = None
+            """What the gradient's terms are rounded to before they travel."""
             self.writes = 0
             """How often the leaf's value has changed."""
 

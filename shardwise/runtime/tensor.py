@@ -235,7 +235,7 @@ class DistTensor:
         twin = self.detach()
         if (slot := self._leaf_slot()) is not None:
             own = twin._slot = Slot(self._spec)
-            own.grad_dtype = slot.grad_dtype
+            own.grad_dtype, own.reduce_dtype = slot.grad_dtype, slot.reduce_dtype
             twin.requires_grad = self.requires_grad
         return twin
 

@@ -14,6 +14,11 @@ def cross_entropy(logits, labels):
     return -logs[np.arange(len(labels)), labels][labels != 1].mean()
 
 
+def smoothed(logits, labels):
+    logs, weight = logits - np.log(np.exp(logits).sum(-1, keepdims=True)), np.arange(1.0, 4)
+    return -((0.75 * np.eye(3)[labels] + 0.25 / 3) * weight * logs).sum() / weight[labels].sum()
+
+
 def fused(x, dout, dweight, dbias):
     return dweight + x.T @ dout, dbias + dout.sum(0)
 
@@ -29,6 +34,14 @@ def around_a_ring(x, y):
 
 
 ROWS = [
+    Row(
+        "cross_entropy, smoothed and weighted",
+        lambda *operands: sw.cross_entropy(*operands, weight=np.arange(1.0, 4), label_smoothing=0.25),
+        real(5, 3),
+        integers(5, high=3),
+        reference=smoothed,
+        layouts=4,
+    ),
     Row("matmul around a ring", around_a_ring, real(9, 5), real(5, 3), reference=np.matmul, layouts=4),
     Row("matmul", np.matmul, real(5, 3), real(3, 2)),
     Row("matmul, batched and broadcast", np.matmul, real(2, 1, 3, 2), real(3, 2, 1), layouts=8),
