@@ -80,6 +80,7 @@ bench: $(call needs,mpich bench)
 
 bench-memory: $(call needs,mpich)
 	$(PYTHON) -m benchmarks.sharded_memory $(ARGS)
+	$(PYTHON) -m benchmarks.program_memory
 
 # Downloads two small pretrained models.
 check-models: $(call needs,mpich examples bench)

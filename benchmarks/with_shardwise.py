@@ -106,7 +106,7 @@ def accumulate(fused: bool) -> Trial:
 
 
 def array_program(program: Program, wrap=lambda function: function) -> Trial:
-    on = sw.init_mesh((-1, 1)) if program.mesh_dims == 2 else mesh
+    on = sw.init_mesh((1, -1)) if program.mesh_dims == 2 else mesh
     inputs = []
     for at, shape in enumerate(program.shapes):
         layout = sw.DistAttr.replicated(on, len(shape))

@@ -55,6 +55,8 @@ def exact_step(rng, shape):
     sources = [
         "x * y + 3",
         "x - y / 7",
+        "np.round(x * 1.5) + y // 3",
+        "np.stack([x, y + 1], axis) * 2",
         "np.where(x > y, x, 2 * y)",
         "np.maximum(x, y) - abs(x)",
         "np.clip(x, 1, 5).astype(dtype) + y",
@@ -81,6 +83,8 @@ def rounding_step(rng, shape):
     sources = [
         "(abs(x) + abs(y)).sum(some)",
         "(x * x + 1).mean(some, keepdims=True) * y",
+        "(abs(x) + 1.0) @ abs(y[(0,) * (y.ndim - 1)])",
+        "np.einsum('...i,...ij->...j', abs(x * 1.0), abs(y[..., None]) + np.ones(3))",
         "np.exp(np.sin(x * 1.0)) * y",
         "np.sqrt(((x[:, None] * 1.0 - y[None]) ** 2).sum(-1))",
     ]

@@ -22,13 +22,13 @@ from shardwise.graph.codegen.expressions import (
     View,
     plain_index,
 )
-from shardwise.graph.program import Node, Number
+from shardwise.graph.program import Node, Number, Value
 from shardwise.layout import Shape, normalize_axes, resized
 from shardwise.ops.shape.slicing import along, whole
 
 VIEWS = frozenset({"slice", "transpose", "broadcast_to", "spread", "reshape", "full"})
 _HIGHEST_DIFFERENCE = 4
-_MOST_PIECES = 8
+_MOST_PIECES = 16
 
 
 class _Unfit(Exception):
@@ -206,8 +206,12 @@ def _diff(node: Node, *, n: int, axis: int, zeros: tuple[int, int]) -> Expressio
     return x
 
 
+def reduced_operand(node: Node) -> Value:
+    return max(node.inputs, key=lambda value: (value.spec.size, value.spec.ndim))
+
+
 def _reduced(node: Node, kind: str, body: Expression, axis: Any, keepdims: bool) -> Expression:
-    shape = node.operands[0].spec.shape
+    shape = reduced_operand(node).spec.shape
     if body.dtype == BOOL:
         kind = {"sum": "max", "prod": "min"}.get(kind, kind)
     axes = tuple(sorted(normalize_axes(axis, len(shape))))
@@ -235,14 +239,26 @@ def _squared_norm(node: Node, *, axis: Any, keepdims: bool) -> Expression:
 
 
 def _dot(node: Node, **_: Any) -> Expression:
-    """A product that uses each element once, as `vdot` does. All others go to BLAS."""
+    """A product that uses each element of an operand once, as `vdot` does. All others go to BLAS."""
     signature, dtype = node.signature(), node.output.spec.dtype
-    (left, right), kept = signature.inputs, signature.outputs[0] or ()
-    assert left is not None
-    _require(left == right and None not in left and dtype != BOOL)
-    _require(kept == tuple(factor for factor in left if factor in kept))
-    product = apply("mul", *(_read(operand, dtype) for operand in node.operands))
-    return _reduced(node, "sum", product, [a for a, factor in enumerate(left) if factor not in kept], False)
+    _require(len(node.inputs) == len(node.operands) == 2)
+    every: Any = signature.inputs[node.operands.index(reduced_operand(node))]
+    kept = signature.outputs[0] or ()
+    _require(None not in every and len(set(every)) == len(every) and dtype != BOOL)
+    _require(kept == tuple(factor for factor in every if factor in kept))
+    factors = []
+    for operand, own in zip(node.operands, signature.inputs, strict=True):
+        _require(set(own or ()) <= set(every))
+        index = plain_index(operand.spec.shape, [every.index(factor) for factor in own or ()])
+        factors.append(_view(_read(operand, dtype), index))
+    summed = [axis for axis, factor in enumerate(every) if factor not in kept]
+    return _reduced(node, "sum", apply("mul", *factors), summed, False)
+
+
+def _round(node: Node, *, decimals: int) -> Expression:
+    x = _converted(node)
+    _require(decimals == 0 and x.dtype.kind == "f")
+    return apply("rint", x)
 
 
 _LOWERINGS: dict[str, Callable[..., Expression]] = {
@@ -257,6 +273,7 @@ _LOWERINGS: dict[str, Callable[..., Expression]] = {
     "where": _where,
     "masked": _masked,
     "clip": _clip,
+    "round": _round,
     "add_n": _add_n,
     "relu": _relu,
     "relu_grad": _relu_gradient,

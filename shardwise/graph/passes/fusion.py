@@ -29,7 +29,7 @@ from shardwise.graph.codegen.expressions import (
 from shardwise.graph.codegen.fused import LoopCall
 from shardwise.graph.codegen.group import Group, reduces_the_frame
 from shardwise.graph.codegen.loops import SHORT_AXIS
-from shardwise.graph.codegen.lowering import VIEWS, lowered
+from shardwise.graph.codegen.lowering import VIEWS, lowered, reduced_operand
 from shardwise.graph.program import Node, Program, Value, internal_op
 from shardwise.runtime.call import Call
 
@@ -89,6 +89,12 @@ class _Grouping:
     def __init__(self, program: Program) -> None:
         self.groups: list[Group] = []
         self._expressions = {node: e for node in program.nodes if (e := _fusable(node, program.is_agreed))}
+        computed = {node.output for node in self._expressions if node.name not in VIEWS}
+        for node in program.nodes:
+            # BLAS is the best at a matrix that lies in memory.
+            is_product = node.name in ("matmul", "einsum") and len({v.spec.shape for v in node.inputs}) > 1
+            if is_product and reduced_operand(node) not in computed:
+                self._expressions.pop(node, None)
         self._estimate(program)
         self._uses: defaultdict[Value, dict[_Use, None]] = defaultdict(dict)
         self._needed = dict.fromkeys(program.outputs, len(program.nodes))
@@ -104,7 +110,9 @@ class _Grouping:
         stored: set[Value] = set()
         for node, expression in self._expressions.items():
             fresh = [value for value in node.inputs if value in self._work and value not in stored]
-            work = _WORK.get(node.name, node.name not in VIEWS) + sum(map(self._work.__getitem__, set(fresh)))
+            # What is broadcast is computed outside the inner loops.
+            inner = {value for value in fresh if SHORT_AXIS * value.spec.size >= node.output.spec.size}
+            work = _WORK.get(node.name, node.name not in VIEWS) + sum(map(self._work.__getitem__, inner))
             is_heavy = type(expression) is Reduce or (type(expression) is Cases and expression.otherwise)
             self._work[node.output] = min(work + bool(is_heavy) * _CHEAP, 10 * _CHEAP_IF_LARGE)
             sizes = [self._source_size[v] if v in fresh else v.spec.size for v in node.inputs]
@@ -152,7 +160,7 @@ class _Grouping:
             return False
         if type(expression) is Reduce and not all(_nests(node, expression, use) for use in uses):
             return False
-        if len(uses) == 1:
+        if len({(use.group, use.at) for use in uses}) == 1:
             return True
         is_unshifted = all(at.step in (0, 1) and not at.offset for use in uses for at in use.at)
         is_cheap = self._work[node.output] <= _CHEAP and len({use.group for use in uses}) == 1
@@ -161,7 +169,7 @@ class _Grouping:
     def _add_root(self, node: Node, expression: Expression, position: int, uses: list[_Use]) -> None:
         frame, body, reduced = node.output.spec, expression, None
         if type(expression) is Reduce and reduces_the_frame(expression):
-            frame, body, reduced = node.operands[0].spec, expression.body, expression.axes
+            frame, body, reduced = reduced_operand(node).spec, expression.body, expression.axes
         loops = tuple((length, axis) for axis, length in enumerate(frame.shape))
         index = plain_index(frame.shape, loops)
 
@@ -223,7 +231,10 @@ def _reads(expression: Any, loops: tuple[Any, ...], index: Index) -> Iterator[tu
             yield from _reads(argument, loops, index)
     elif type(expression) is Reduce:
         own = tuple((length, expression, axis) for axis, length in enumerate(expression.lengths))
-        yield from _reads(expression.body, loops + own, expression.body_index(index, own))
+        # The reduction runs outside the loops that it does not follow.
+        followed = {at.variable for at in index}
+        around = tuple(loop if loop in followed else (1, None) for loop in loops)
+        yield from _reads(expression.body, around + own, expression.body_index(index, own))
     elif type(expression) is Cases:
         # A point lies in one piece, so of several from one source, as in a roll, only the largest counts.
         by_size = sorted(expression.pieces, key=lambda piece: math.prod(map(len, piece[0])))
