@@ -8,13 +8,14 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from benchmarks import routing
 from benchmarks.contenders import CONTENDERS, NEEDS_ALL_CORES, ON_RANK_0
 from benchmarks.timing import Contender, Trial, comm, race
 
 
 def contender(name: str) -> Contender:
     module, table = CONTENDERS[name]
-    return getattr(importlib.import_module(f"benchmarks.{module}"), table)
+    return getattr(importlib.import_module(f"benchmarks.{module}"), table) | routing.WORKS.get(name, {})
 
 
 def prepared(name: str, work: str) -> Trial:

@@ -48,6 +48,8 @@ TARGETS = [
     ("accumulate", "shardwise", "unfused", 1),
     *((f"drop-in {work}", "shardwise.numpy", "DistTensor", 1.1) for work in DROP_IN),
     *((f"large {work}", "one rank", "NumPy", 1.15) for work in ("elementwise", "sum", "matmul")),
+    ("sort", "shardwise", "NumPy", 0.8),
+    *(("bag step", "shardwise", *goal) for goal in (("by hand", 1.3), ("DTensor", 1))),
     ("scaling", "shardwise", "one rank", 1 / 1.8),
     ("scaling", "floor", "one rank's floor", None),
     ("scaling", "shardwise", "floor", None),

@@ -20,7 +20,7 @@ TEMPLATE = """\
 <!-- Written by docs/list_functions.py. -->
 
 These have a rule, whether they are called as functions, methods or operators. Any other NumPy function takes
-the [fallback](numpy-differences.md#functions-without-a-rule), which gathers and warns. So does a sort, an FFT
+the [fallback](numpy-differences.md#functions-without-a-rule), which gathers and warns. So does an FFT
 or a factorization that needs whole axes and has no other axis to move the shards to.
 
 Bins, coefficients, the table of `interp` and the shorter operand of `convolve` are needed whole on every
@@ -71,6 +71,8 @@ def listed(names):
 
 
 def numpy_name(key):
+    if isinstance(key, tuple) and key[1] == "at":
+        return "ufunc.at"
     if isinstance(key, tuple):
         return f"{key[0].__name__}.{key[1]}"
     if getattr(np, key.__name__, None) is key:

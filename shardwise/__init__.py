@@ -14,6 +14,7 @@ from shardwise.ops.checker import check_op
 from shardwise.ops.creation import arange, eye, full, linspace, ones, zeros
 from shardwise.ops.elementwise.ufuncs import add_n
 from shardwise.ops.fallback import set_fallback_limit
+from shardwise.ops.indexing.topk import topk
 from shardwise.ops.linalg.einsum import einsum
 from shardwise.ops.linalg.matmul import fused_linear_param_grad_add, matmul
 from shardwise.ops.nn.activations import (
@@ -27,6 +28,7 @@ from shardwise.ops.nn.activations import (
     softmax,
 )
 from shardwise.ops.nn.attention import attention
+from shardwise.ops.nn.bags import embedding_bag
 from shardwise.ops.nn.embedding import embedding
 from shardwise.ops.nn.loss import cross_entropy
 from shardwise.ops.nn.norms import layer_norm, rms_norm
@@ -34,6 +36,7 @@ from shardwise.runtime.dispatch import define_op
 from shardwise.runtime.distribute import from_local, shard_tensor
 from shardwise.runtime.mode import comm_log, no_grad, no_implicit_comm
 from shardwise.runtime.moves import reshard
+from shardwise.runtime.per_rank import all_to_all
 from shardwise.runtime.profiler import profile
 from shardwise.runtime.tensor import DistTensor
 from shardwise.runtime.visualize import visualize
@@ -52,6 +55,7 @@ __all__ = [
     "ShardwiseError",
     "TensorSpec",
     "add_n",
+    "all_to_all",
     "annotate",
     "arange",
     "attention",
@@ -67,6 +71,7 @@ __all__ = [
     "dropout",
     "einsum",
     "embedding",
+    "embedding_bag",
     "explain",
     "eye",
     "from_local",
@@ -105,6 +110,7 @@ __all__ = [
     "silu",
     "softmax",
     "testing",
+    "topk",
     "visualize",
     "world_size",
     "zeros",

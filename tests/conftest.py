@@ -17,6 +17,7 @@ THRESHOLDS = {
     "kernels.reference.products": ["_SMALL"],
     "kernels.reference.rows": ["_SPARSE_PRODUCT_FROM"],
     "ops.linalg.matmul": ["RING_FROM_BYTES"],
+    "ops.indexing.gather": ["SPLIT_FROM_BYTES"],
     "runtime.call": ["OVERWRITTEN_FROM_BYTES"],
 }
 

@@ -11,7 +11,9 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("page", ["layouts.md", "numpy-differences.md", "extending.md", "numpy.md"])
+@pytest.mark.parametrize(
+    "page", ["layouts.md", "numpy-differences.md", "extending.md", "numpy.md", "routing.md"]
+)
 def test_examples_run_and_print_what_the_page_shows(page, capsys):
     names, printed = {}, ""
     for language, block in re.findall(r"```(\w+)\n(.*?)```", (DOCS / page).read_text(), re.DOTALL):

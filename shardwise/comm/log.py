@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
+from typing import ClassVar
 
 import numpy as np
 
@@ -27,6 +28,13 @@ class CommEvent:
     bytes_received: int
     op: str
     source: str
+    is_estimate: ClassVar[bool] = False
+
+
+class Estimate(CommEvent):
+    """What a plan expects of an exchange whose size depends on the data."""
+
+    is_estimate = True
 
 
 class CommLog:

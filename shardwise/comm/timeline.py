@@ -24,8 +24,14 @@ recordings: list[list[Span]] = []
 
 
 def timed(action: Callable[[], Any], op: str, source: str | None, step: Step | None = None) -> Any:
-    start = time.perf_counter()
+    """A kernel that makes exchanges of its own gets the time around them."""
+    start, earlier = time.perf_counter(), len(recordings[-1])
     result = action()
+    if step is None:
+        for inner in recordings[-1][earlier:]:
+            for spans in recordings:
+                spans.append(inner._replace(start=start, stop=inner.start, step=None))
+            start = inner.stop
     stop = time.perf_counter()
     span = Span(op, source or user_source(), start, stop, step)
     for spans in recordings:

@@ -163,6 +163,10 @@ def world() -> World:
     return _world
 
 
+def has_started() -> bool:
+    return _world is not None
+
+
 def rank() -> int:
     """This process's rank in the world."""
     return world().rank

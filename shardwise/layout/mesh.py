@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from shardwise.errors import LayoutError
 
+_OWN = ("this rank",)
+
 
 class ProcessMesh:
     """Ranks arranged in a grid. Plain hashable data: making one does not start MPI."""
 
-    __slots__ = ("_hash", "_positions", "dim_names", "ranks", "shape")
+    __slots__ = ("_hash", "_positions", "dim_names", "is_own", "ranks", "shape")
 
     shape: tuple[int, ...]
     ranks: tuple[int, ...]
     dim_names: tuple[str, ...]
+    is_own: bool
+    """Whether it is a rank's `own_mesh`."""
     _positions: dict[int, int]
     _hash: int
 
@@ -30,6 +35,7 @@ class ProcessMesh:
             "shape": grid.shape,
             "ranks": flat,
             "dim_names": names,
+            "is_own": names == _OWN and len(flat) == 1,
             "_positions": {rank: position for position, rank in enumerate(flat)},
             "_hash": hash((grid.shape, flat, names)),
         }
@@ -126,6 +132,12 @@ class ProcessMesh:
         else:
             ranks = str(self.grid.tolist())
         return f"ProcessMesh({ranks}, dim_names={self.dim_names})"
+
+
+@cache
+def own_mesh(rank: int) -> ProcessMesh:
+    """For tensors that the other ranks do not know of. On any other mesh, all ranks follow their shapes."""
+    return ProcessMesh([rank], _OWN)
 
 
 def _rank_grid(ranks: Any) -> np.ndarray:

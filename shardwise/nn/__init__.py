@@ -1,6 +1,7 @@
 """Layers, and the ways to spread a model over a mesh. Model code holds no collectives."""
 
 from shardwise.nn.attention import Attention, KeyValueCache, rotary_angles
+from shardwise.nn.experts import MixtureOfExperts
 from shardwise.nn.layers import Dropout, Embedding, LayerNorm, Linear, RMSNorm, initialize, unfilled
 from shardwise.nn.module import Module
 from shardwise.nn.parallel import fully_shard, parallelize, reduce_gradients_as
@@ -14,6 +15,7 @@ __all__ = [
     "KeyValueCache",
     "LayerNorm",
     "Linear",
+    "MixtureOfExperts",
     "Module",
     "Pipeline",
     "RMSNorm",

@@ -12,7 +12,7 @@ from shardwise.errors import ShapeError, UsageError
 from shardwise.layout import DistAttr, TensorSpec
 from shardwise.ops.creation import ones
 from shardwise.ops.elementwise.ufuncs import _astype, add_into
-from shardwise.ops.nn.embedding import is_sparse, lookups_of, row_sparse
+from shardwise.ops.nn.sparse import is_sparse, lookups_of, row_sparse
 from shardwise.ops.reductions.basic import sum_to_shape
 from shardwise.runtime.access import stored
 from shardwise.runtime.mode import before_change, mode, switched
@@ -121,7 +121,11 @@ class _Pass:
             entry = None
         if callable(entry):
             entry = entry()
-        if is_sparse(entry) and slot.entry is None and (slot.grad is None or is_sparse(slot.grad)):
+        if (
+            is_sparse(entry)
+            and slot.entry is None
+            and (slot.grad is None or _is_sparse_like(slot.grad, entry))
+        ):
             earlier = [] if slot.grad is None else lookups_of(slot.grad)
             slot.grad = row_sparse([*earlier, *lookups_of(entry)], _gradient_spec(entry, slot))
         elif entry is not None:
@@ -134,6 +138,10 @@ class _Pass:
                 terms.insert(0, slot.grad.detach())
                 slot.grad = None
             slot.grad = _settled(terms, slot)
+
+
+def _is_sparse_like(gradient: DistTensor, other: DistTensor) -> bool:
+    return is_sparse(gradient) and gradient.dist_attr is other.dist_attr
 
 
 def _gradient_spec(gradient: DistTensor, slot: Slot) -> TensorSpec:

@@ -104,7 +104,7 @@ def warn_once(name: str, news: str) -> None:
 def _whole_layouts(tensors: Sequence[DistTensor], name: str) -> tuple[list[DistAttr], int | None]:
     """Each tensor whole on every rank; and the bytes of those that grow by it, or None if none does."""
     mesh = common_mesh(name, [tensor._spec for tensor in tensors])
-    everyone = mesh if mesh.size() == world_size() else init_mesh()
+    everyone = mesh if mesh.size() == world_size() or mesh.is_own else init_mesh()
     growing = [tensor.nbytes for tensor in tensors if tensor.dist_attr.sharded_dims or everyone is not mesh]
     layouts = [DistAttr.replicated(everyone, tensor.ndim) for tensor in tensors]
     return layouts, sum(growing) if growing else None

@@ -19,7 +19,7 @@ from shardwise.ops.indexing.flat import Flat
 from shardwise.ops.linalg.matmul import matmul
 from shardwise.ops.shape import axes, unpacking
 from shardwise.ops.views import transposed
-from shardwise.runtime import moves
+from shardwise.runtime import moves, per_rank
 from shardwise.runtime.dispatch import bind
 from shardwise.runtime.mode import switched
 from shardwise.runtime.registry import HANDLERS
@@ -152,6 +152,7 @@ _METHODS: dict[str, Any] = {
     "conjugate": _conjugate,
     "reshard": moves.reshard,
     "to": moves.to,
+    "to_local": per_rank.to_local,
     "numpy": moves.whole_value,
     "item": _item,
     "backward": backward.backward,

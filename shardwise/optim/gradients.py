@@ -14,7 +14,7 @@ from shardwise.ops.backward import as_sent
 from shardwise.ops.buckets import Bucketer, reduced_together, shard_bytes
 from shardwise.ops.creation import zeros
 from shardwise.ops.elementwise.ufuncs import add_n, astype, ufunc_op
-from shardwise.ops.nn.embedding import is_sparse, merged, row_sparse
+from shardwise.ops.nn.sparse import is_sparse, merged, scaled
 from shardwise.ops.nn.updates import split_further, sum_of_squares
 from shardwise.runtime.access import assign, leaf_slot_of, spec_of
 from shardwise.runtime.mode import no_grad
@@ -101,8 +101,7 @@ def clip_grad_norm(params: Params, max_norm: float) -> DistTensor:
                 here = moved(scale, DistAttr.replicated(grad.mesh, 0), "clip_grad_norm")
                 scales[key] = astype(here, key[1]).to(grad.device)
             if is_sparse(grad):
-                ids, values = merged(grad)
-                param.grad = row_sparse([(ids, values * scales[key], -1)], spec_of(grad))
+                param.grad = scaled(grad, scales[key])
             else:
                 assign(grad, astype(ufunc_op(np.multiply)(grad, scales[key], donate=(0,)), grad.dtype))
         return astype(norm, np.result_type(*(key[1] for key in scales)))

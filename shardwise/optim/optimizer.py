@@ -12,7 +12,7 @@ from shardwise.errors import ArgumentError, ShapeError, UsageError
 from shardwise.layout import DistAttr
 from shardwise.ops.creation import zeros
 from shardwise.ops.elementwise.ufuncs import astype
-from shardwise.ops.nn.embedding import is_sparse, merged
+from shardwise.ops.nn.sparse import is_sparse, merged
 from shardwise.ops.reductions.basic import spread
 from shardwise.optim.gradients import Params, reduce_gradients
 from shardwise.optim.groups import Group, grouped

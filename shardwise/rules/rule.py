@@ -133,6 +133,9 @@ def common_mesh(name: str, specs: Sequence[TensorSpec | None]) -> ProcessMesh:
     if not meshes:
         raise ArgumentError(f"{name} needs at least one distributed tensor")
     if len(meshes) > 1:
+        own = max(meshes, key=lambda mesh: mesh.is_own)
+        if own.is_own and all((mesh.ranks, mesh.shape) == (own.ranks, own.shape) for mesh in meshes):
+            return own
         raise LayoutError(
             f"{name}: the operands are on different meshes, {meshes[0]} and {meshes[1]}; "
             "move one with x.reshard(placements, mesh=...)"

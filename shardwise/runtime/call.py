@@ -18,6 +18,7 @@ from shardwise.backend.dtypes import is_inexact
 from shardwise.comm import timeline
 from shardwise.comm.execute import Route
 from shardwise.comm.plan import Transfer, plan_transfer, transfer_cost
+from shardwise.comm.routing import Router
 from shardwise.comm.world import rank, require_in_world
 from shardwise.errors import UsageError
 from shardwise.kernels.cuda.promotion import with_numpy_dtypes
@@ -62,6 +63,8 @@ class Site:
     outputs: tuple[Any, ...]
     input_boxes: tuple[Any, ...]
     output_boxes: tuple[Any, ...]
+    router: Any = None
+    """For an op with a `routing`: the Router of this rank's group."""
     _known: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     def once(self, function: Callable[..., Any], *options: Any) -> Any:
@@ -100,7 +103,7 @@ class Call:
         reduce_first: tuple[int, DistAttr] | None = None,
     ) -> None:
         self.op, self.attrs = op, attrs
-        self.label: str = attrs.get("cause", op.name) if op.is_built_in else op.name
+        self.label: str = attrs.get("cause", op.name.removeprefix("routed_")) if op.is_built_in else op.name
         """The op's name in the log."""
         self.inputs = inputs
         self.ready = ready
@@ -117,8 +120,14 @@ class Call:
         self.has_one_output = len(outputs) == 1
         self.differentiable = [at for at, spec in enumerate(outputs) if spec and is_inexact(spec.dtype)]
         """The outputs that can have a gradient."""
-        self.may_raise: bool = op.raises(self) if callable(op.raises) else op.raises
-        """Whether the kernel can refuse its data."""
+        self.routing = op.routing and op.routing(*ready, layout=getattr(self.output, "attr", None), **attrs)
+        self.is_routed = bool(self.routing and self.routing.peers)
+        """Whether the kernel exchanges rows with other ranks."""
+        self.is_per_rank = not self.is_routed and all(s.mesh.is_own for s in (*inputs, *outputs) if s)
+        """Whether only this rank knows of it."""
+        raises = op.raises(self) if callable(op.raises) else op.raises
+        self.may_raise: bool = raises or op.ragged or self.is_routed
+        """Whether it cannot be put off: the kernel can refuse its data, or their sizes depend on them."""
         self.safe_ints = _safe_ints(inputs, outputs)
         """The Python integers that the kernel is sure to take; None if it gets none that it could refuse."""
         self.may_cut = bool(self.cost or self.may_raise or self.safe_ints)
@@ -225,7 +234,8 @@ class Call:
                 tuple(spec.box(me) if spec and me in spec.mesh else None for spec in specs)
                 for specs in (self.ready, self.outputs)
             ]
-            kernel = partial(kernel, site=Site(me, self.ready, self.outputs, boxes[0], boxes[1]))
+            site = Site(me, self.ready, self.outputs, boxes[0], boxes[1], self.routing and self._router(me))
+            kernel = partial(kernel, site=site)
         if op.takes_out and len(self.outputs) == 1 and output.device == "cpu":
             shape = output.local_shape(me)
             if np.prod(shape) * output.dtype.itemsize >= buffers.POOLED_BYTES:
@@ -234,10 +244,17 @@ class Call:
             kernel = partial(_without_scalars, kernel)
         return kernel
 
+    def _router(self, me: int) -> Router:
+        assert self.routing is not None
+        given = [str(spec) for spec in self.ready if spec]
+        options = [f"{name}={value}" for name, value in self.attrs.items()]
+        request = f"{self.label}({', '.join(given + options)})"
+        return Router(self.output.mesh, self.routing.dims, me, self.label, request)
+
     def _check(self, results: list[Any]) -> None:
         """A kernel that contradicts its declaration would corrupt later transfers."""
         for spec, result in zip(self.outputs, results, strict=True):
-            if spec is None:
+            if spec is None or self.op.ragged:
                 continue
             declared = (spec.dtype, spec.local_shape(rank()))
             found = (getattr(result, "dtype", None), getattr(result, "shape", None))

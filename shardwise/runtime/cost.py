@@ -54,5 +54,15 @@ class Product(Cost):
         return 2 * math.prod(lengths.values())
 
 
-ELEMENTWISE, PRODUCT = Cost(), Product()
+class LookUp(Cost):
+    """Reads only as much of its inputs as it writes."""
+
+    def flops(self, inputs: Sequence[Shape], outputs: Sequence[Shape], signature: Signature) -> int:
+        return math.prod(outputs[0])
+
+    def touched(self, inputs: Specs, outputs: Specs) -> Specs:
+        return outputs[0], outputs[0]
+
+
+ELEMENTWISE, PRODUCT, LOOK_UP = Cost(), Product(), LookUp()
 DENSE_VIEW, STRIDED_VIEW = Free("dense"), Free("strided")

@@ -83,6 +83,10 @@ def bind(
     if not runs:
         return call
 
+    if call.is_routed and not mode.implicit_comm:
+        raise UsageError(
+            f"{call.label} would send rows between ranks under no_implicit_comm(); reshard its inputs first"
+        )
     if call.transfers:
         # With a gradient, the result is likely an operand of the model's next op, which needs it gathered.
         if call.in_parts is not None and not tracked:

@@ -12,14 +12,27 @@ from shardwise.backend.devices import Array, device_of, module_for, to_device
 from shardwise.backend.dtypes import as_dtype, is_inexact
 from shardwise.comm.execute import in_c_order, run_steps
 from shardwise.comm.plan import Transfer, plan_transfer
+from shardwise.comm.tiling import Parts
 from shardwise.comm.world import init_mesh, rank, require_in_world, world, world_size
 from shardwise.errors import ArgumentError, DTypeError, ShapeError
-from shardwise.layout import DistAttr, PlacementsLike, ProcessMesh, TensorSpec, as_attr, as_shape, box_slices
+from shardwise.layout import (
+    DistAttr,
+    PlacementsLike,
+    ProcessMesh,
+    Shape,
+    TensorSpec,
+    as_attr,
+    as_shape,
+    box_slices,
+)
 from shardwise.runtime.interpreter import EAGER
 from shardwise.runtime.local_reads import check_local_reads
 from shardwise.runtime.mode import mode, require_values, switched
 from shardwise.runtime.moves import moved
 from shardwise.runtime.operands import NO_MASKS, check_declared_replicas
+from shardwise.runtime.origins import sending_from
+from shardwise.runtime.per_rank import joined, rebalanced_from, require_per_rank
+from shardwise.runtime.storage import block_of
 from shardwise.runtime.stored_arrays import stored_variable
 from shardwise.runtime.tensor import DistTensor
 from shardwise.runtime.wrappers import Wrapper
@@ -103,22 +116,24 @@ def from_local(
     shape: Any = None,
     requires_grad: bool = False,
 ) -> DistTensor:
-    """Join the blocks that ranks already hold.
+    """Join the blocks that ranks already hold: arrays, or per-rank tensors, which gradients then reach.
 
     With `shape`, nothing is sent and the tensor takes the array over. Without it, blocks may have any
     lengths along sharded axes, and are rebalanced; every rank of the world then makes the call.
     """
+    as_attr(None, mesh, 0)
+    if isinstance(local, DistTensor):
+        tensor = _from_per_rank(local, mesh, placements, shape)
+        tensor.requires_grad |= requires_grad
+        return tensor
     if shape is None or not mode.interpreter.has_values:
         require_values("from_local")
-    if isinstance(local, DistTensor):
-        raise DTypeError("from_local takes this rank's plain block, not a DistTensor")
-    as_attr(None, mesh, 0)
     require_in_world(mesh)
     block = None if local is None else _as_array(local)
     if block is not None and not block.dtype.isnative:
         block = block.astype(as_dtype(block.dtype))
     if shape is None:
-        tensor = _rebalanced(block, mesh, placements)
+        tensor, _ = _rebalanced(block, mesh, placements)
     else:
         shape = as_shape(shape)
         if block is None:
@@ -129,13 +144,7 @@ def from_local(
         spec = TensorSpec(
             shape, as_attr(placements, mesh, len(shape)), as_dtype(block.dtype), device_of(block)
         )
-        if rank() in mesh and block.shape != spec.local_shape(rank()):
-            error = ShapeError(
-                f"rank {rank()} holds a block of shape {spec.local_shape(rank())} of {spec}, but passed "
-                f"{block.shape}; leave out `shape` to have blocks of any lengths rebalanced"
-            )
-            world().watch.fail_attempt(str(spec).encode(), mesh.ranks, error)
-            raise error
+        _require_block_shape(block.shape, spec, rank())
         taken = in_c_order(block) if spec.attr.has_replicas and rank() in mesh else block
         storage = mode.interpreter.constant(
             spec, lambda must_copy: buffers.copy(block) if must_copy and taken is block else taken
@@ -148,7 +157,38 @@ def from_local(
     return tensor
 
 
-def _rebalanced(block: Array | None, mesh: ProcessMesh, placements: PlacementsLike) -> DistTensor:
+def _require_block_shape(shape: Shape, spec: TensorSpec, member: int) -> None:
+    if member in spec.mesh and shape != spec.local_shape(member):
+        error = ShapeError(
+            f"rank {member} holds a block of shape {spec.local_shape(member)} of {spec}, but passed "
+            f"{shape}; leave out `shape` to have blocks of any lengths rebalanced"
+        )
+        if mode.interpreter.has_values:
+            world().watch.fail_attempt(str(spec).encode(), spec.mesh.ranks, error)
+        raise error
+
+
+def _from_per_rank(mine: DistTensor, mesh: ProcessMesh, placements: PlacementsLike, shape: Any) -> DistTensor:
+    require_per_rank(mine, mesh, "from_local")
+    if shape is None:
+        require_values("from_local without a shape")
+        require_in_world(mesh)
+        with sending_from([mine]):
+            tensor, held = _rebalanced(block_of(mine), mesh, placements)
+        tensor = rebalanced_from(tensor, mine, held)
+    else:
+        shape = as_shape(shape)
+        spec = TensorSpec(shape, as_attr(placements, mesh, len(shape)), mine.dtype, mine.device)
+        _require_block_shape(mine.shape, spec, mine.mesh.ranks[0])
+        tensor = joined(mine, spec)
+    check_declared_replicas(tensor._block, tensor._spec.attr, "the block passed to from_local")
+    return tensor
+
+
+def _rebalanced(
+    block: Array | None, mesh: ProcessMesh, placements: PlacementsLike
+) -> tuple[DistTensor, Parts]:
+    """The tensor, and where the ranks' blocks lay in it."""
     described = dict(zip(mesh.ranks, _descriptions(block, mesh), strict=True))
     kinds = {found and (len(found[0]), *found[1:]) for found in described.values()}
     if len(kinds) > 1 or None in kinds:
@@ -170,12 +210,11 @@ def _rebalanced(block: Array | None, mesh: ProcessMesh, placements: PlacementsLi
         held.append(tuple(map(range, ends, ends[1:])))
     spec = TensorSpec([axis[-1].stop for axis in held], layout, as_dtype(dtype), device)
     if rank() not in mesh:
-        return DistTensor(None, spec)
+        return DistTensor(None, spec), tuple(held)
     steps = plan_transfer(Transfer(spec, layout, held=tuple(held)), rank())
     blocks = [run_steps(steps, block, "from_local")]
-    return DistTensor(
-        in_c_order(blocks[0]) if buffers.is_exclusive(blocks, 0) else buffers.copy(blocks[0]), spec
-    )
+    block = in_c_order(blocks[0]) if buffers.is_exclusive(blocks, 0) else buffers.copy(blocks[0])
+    return DistTensor(block, spec), tuple(held)
 
 
 def _descriptions(block: Array | None, mesh: ProcessMesh) -> list[Any]:

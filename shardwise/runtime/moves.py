@@ -68,7 +68,8 @@ def item(x: DistTensor) -> Any:
 
 @lru_cache(maxsize=1024)
 def _whole_layout(spec: TensorSpec, everywhere: bool) -> DistAttr:
-    mesh = init_mesh() if everywhere and spec.mesh.size() != init_mesh().size() else spec.mesh
+    others_ask = everywhere and not spec.mesh.is_own and spec.mesh.size() != init_mesh().size()
+    mesh = init_mesh() if others_ask else spec.mesh
     if rank() not in mesh:
         raise UsageError(
             f"rank {rank()} is outside {mesh} and holds none of this tensor; "

@@ -19,6 +19,7 @@ from shardwise.rules.signature import factors_of
 from shardwise.rules.solver import layouts, pin, solve
 from shardwise.runtime.call import Call
 from shardwise.runtime.cost import ELEMENTWISE, Cost
+from shardwise.runtime.routing import Routing
 
 OPS: dict[str, Op] = {}
 
@@ -51,6 +52,12 @@ class Op:
         is for an op that no layout makes local. Given the specs that the rule chose, it returns for some
         inputs a Transfer that fetches the elements each rank needs. If its source has another shape than
         the input, it describes the leading elements of each block.
+    routing(*inputs, layout, **attrs)
+        is for an op whose kernel sends rows where its data says, through `site.router`. Given the inputs'
+        specs, it returns a Routing, which takes the solver's place.
+    ragged
+        says that the outputs' specs only estimate their blocks, whose lengths depend on the data. Such a
+        tensor never reaches the user.
     raises
         says that the kernel can refuse its data. Such an op is never put off, so that `try` works.
     cost
@@ -69,6 +76,8 @@ class Op:
         saves: Sequence[int | str] | None = None,
         dtype: Callable[..., Any] = promoted,
         exchange: Fetch | None = None,
+        routing: Callable[..., Routing] | None = None,
+        ragged: bool = False,
         overwrites: tuple[int, ...] = (),
         takes_out: bool = False,
         raises: bool | Callable[[Call], bool] = False,
@@ -82,6 +91,7 @@ class Op:
         self.saves = () if exchange and saves is None else saves
         self.dtype = dtype
         self.exchange = exchange
+        self.routing, self.ragged = routing, ragged
         self.overwrites = overwrites
         self.takes_out = takes_out
         self.raises = raises
@@ -99,8 +109,11 @@ class Op:
         dtypes = self._dtypes(operands, attrs, signature)
 
         seen = [spec.with_attr(spec.gathered) if spec and spec.gathered else spec for spec in given]
-        choice = solve(signature, mesh, seen, dtypes, pin(signature, layout) if layout else None)
-        wanted, results = layouts(signature, mesh, choice)
+        if self.routing:
+            wanted, results = self.routing(*given, layout=layout, **attrs)[:2]
+        else:
+            choice = solve(signature, mesh, seen, dtypes, pin(signature, layout) if layout else None)
+            wanted, results = layouts(signature, mesh, choice)
         ready = tuple(
             spec.with_attr(attr) if spec and attr else None for spec, attr in zip(given, wanted, strict=True)
         )
@@ -125,7 +138,7 @@ class Op:
             if reduce_first is None and (reduced := _reduced_layout(stored, target.attr)):
                 reduce_first = (index, reduced)
         call = Call(self, attrs, given, ready, tuple(transfers), outputs, reduce_first)
-        if call.cost and layout is None and not windows and seen != list(given):
+        if call.cost and layout is None and not (windows or self.routing) and seen != list(given):
             call.in_parts = self._in_parts(call, operands, signature)
         return call
 

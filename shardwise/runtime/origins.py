@@ -20,7 +20,7 @@ def run_with_origin(
 ) -> tuple[Any, Origin | None]:
     """The interpreter's result and its origin, given that of the operands."""
     interpreter = mode.interpreter
-    if origin is None or not call.cost or not interpreter.has_values:
+    if origin is None or not (call.cost or call.is_routed) or not interpreter.has_values:
         result = interpreter.run(call, operands, blocks, donate)
     else:
         token = sending.set(origin)

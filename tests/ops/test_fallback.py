@@ -18,13 +18,13 @@ def x(mesh, monkeypatch):
 
 
 def test_it_warns_once_at_the_users_line_and_is_logged(x):
-    with pytest.warns(FallbackWarning, match="median.*144 bytes") as caught, sw.comm_log() as log:
-        results = [np.median(x, axis=0) for _ in range(2)]
+    with pytest.warns(FallbackWarning, match="hypot.reduce.*144 bytes") as caught, sw.comm_log() as log:
+        results = [np.hypot.reduce(x) for _ in range(2)]
     assert [warning.filename for warning in caught] == [__file__]
     assert [(event.op, event.kind, event.bytes_received) for event in log.events] == [
-        ("median", "all_gather", 96)
+        ("hypot.reduce", "all_gather", 96)
     ] * 2
-    assert_same(results[1], np.median(A, axis=0))
+    assert_same(results[1], np.hypot.reduce(A))
 
 
 def test_replicated_inputs_need_no_warning(mesh, recwarn):
@@ -36,7 +36,7 @@ def test_the_limit_refuses_before_anything_moves(x):
     previous = sw.set_fallback_limit(143)
     try:
         with sw.comm_log() as log, pytest.raises(sw.ShardwiseError, match="set_fallback_limit"):
-            np.median(x)
+            np.hypot.reduce(x)
     finally:
         sw.set_fallback_limit(previous)
     assert previous == 256 * 2**20 and not log.events
@@ -46,7 +46,7 @@ def test_the_limit_refuses_before_anything_moves(x):
 
 def test_no_implicit_comm_forbids_it(x):
     with sw.no_implicit_comm(), pytest.raises(sw.ShardwiseError, match="no_implicit_comm"):
-        np.median(x)
+        np.hypot.reduce(x)
 
 
 def test_nested_arguments_and_results(x):
@@ -63,16 +63,16 @@ def test_options_and_methods_without_a_rule(x):
 
 
 def test_ranks_outside_the_mesh_learn_the_shape():
-    x = sw.shard_tensor([3, 1, 3, 3], sw.ProcessMesh([2, 1]), [Shard(0)])
-    found = np.unique(x)
+    x = sw.shard_tensor([0, 0, 1, -3], sw.ProcessMesh([2, 1]), [Shard(0)])
+    found = np.roots(x)
     assert found.mesh == x.mesh and (found.local is None) == (sw.rank() == 0)
-    assert_same(found, [1, 3])
+    assert_same(found, [3.0])
 
 
 def test_a_gradient_is_refused_and_not_dropped(x):
     x.requires_grad = True
-    loss = np.median(x) + x.sum()
-    with pytest.raises(sw.ShardwiseError, match="median has no gradient"):
+    loss = np.hypot.reduce(x).sum() + x.sum()
+    with pytest.raises(sw.ShardwiseError, match="reduce has no gradient"):
         loss.backward()
 
 

@@ -77,8 +77,8 @@ def test_distributed_masks_and_indices():
 
 
 @pytest.mark.ranks(3, 4)
-def test_large_picks_go_in_rounds_and_stay_sharded(mesh, monkeypatch):
-    monkeypatch.setattr(selection, "ROUND_BYTES", 1)
+def test_large_picks_are_split_evenly(mesh, monkeypatch):
+    monkeypatch.setattr(selection, "SPLIT_FROM_BYTES", 1)
     a, order = sample((23, 2)), np.random.default_rng(0).permutation(23)
     x = sw.shard_tensor(a, mesh, [Shard(0)])
     shuffled = x[order]

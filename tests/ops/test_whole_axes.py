@@ -37,7 +37,7 @@ def test_a_transform_of_all_axes_transposes_once(mesh, axis):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("function", "shape"),
-    [(np.sort, (8,)), (np.fft.fft, (1, 8)), (np.linalg.qr, (4, 4)), (np.linalg.inv, (4, 4))],
+    [(np.fft.fft, (1, 8)), (np.linalg.qr, (4, 4)), (np.linalg.inv, (4, 4))],
 )
 def test_a_gather_is_never_silent(mesh, monkeypatch, function, shape):
     x = sw.shard_tensor(sample(shape), mesh, [Shard(-1)])

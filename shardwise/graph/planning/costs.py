@@ -7,8 +7,9 @@ from collections import Counter
 from functools import lru_cache
 
 from shardwise.backend.dtypes import working_dtype
-from shardwise.comm.log import CommEvent
+from shardwise.comm.log import CommEvent, Estimate
 from shardwise.comm.plan import Step, plan_transfer
+from shardwise.comm.routing import Router, is_ragged
 from shardwise.graph.executor import reusable
 from shardwise.graph.program import Node, Program, Value
 from shardwise.layout import Shape, TensorSpec
@@ -31,13 +32,20 @@ def block_bytes(spec: TensorSpec, rank: int) -> int:
 
 @lru_cache(maxsize=16384)
 def steps(call: Call, rank: int) -> tuple[Step, ...]:
-    return tuple(step for _, transfer in call.transfers for step in plan_transfer(transfer, rank))
+    planned = tuple(step for _, transfer in call.transfers for step in plan_transfer(transfer, rank))
+    routing = call.routing
+    if routing is None or not routing.peers or rank not in routing.group_mesh:
+        return planned
+    router = Router(routing.group_mesh, routing.dims, rank, call.label, call.label)
+    return planned + tuple(router.step(round(each * routing.peers)) for each in routing.expected)
 
 
 def events(program: Program, rank: int) -> list[CommEvent]:
     """What `comm_log` will record."""
     return [
-        CommEvent(step.kind, step.mesh_dims, step.bytes_received, node.call.label, node.context.source)
+        (Estimate if is_ragged(step) else CommEvent)(
+            step.kind, step.mesh_dims, step.bytes_received, node.call.label, node.context.source
+        )
         for node in program.nodes
         for step in steps(node.call, rank)
         if step.kind != "local"

@@ -38,16 +38,23 @@ class Explanation(CommLog):
     def __str__(self) -> str:
         times: Counter[tuple[str, ...]] = Counter()
         received: Counter[tuple[str, ...]] = Counter()
+        estimated = set()
         for event in self.events:
             row = (event.kind, ",".join(event.mesh_dims), event.op, event.source)
+            if event.is_estimate:
+                estimated.add(row)
             times[row] += 1
             received[row] += event.bytes_received
-        rows = [(*row, str(count), f"{received[row]:,}") for row, count in times.items()]
+        rows = [
+            (*row, str(count), f"{'~' * (row in estimated)}{received[row]:,}") for row, count in times.items()
+        ]
         header = ("kind", "mesh dims", "op", "source", "times", "bytes received")
         summary = (
             f"rank {self.rank} receives {format_bytes(self.bytes_received)} in {len(self.events)} transfers, "
             f"computes {self.flops:.3g} FLOPs, and holds at most {format_bytes(self.peak_bytes)}"
         )
+        if estimated:
+            summary += "\n~ marks an estimate: the size depends on the data, taken here to be evenly spread"
         return f"{format_table(header, rows, right=2)}\n{summary}" if rows else summary
 
     __repr__ = __str__

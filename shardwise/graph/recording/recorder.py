@@ -92,6 +92,9 @@ class Recorder(Interpreter):
         self._recomputing = 0
 
     def run(self, call: Call, operands: Sequence[Any], blocks: list[Any], donate: Sequence[int]) -> Any:
+        if call.is_per_rank and self.has_values:
+            # Each rank has other such ops, and their recordings must stay alike.
+            return EAGER.run(call, operands, blocks, donate)
         with self._lock:
             if (
                 call.may_cut
@@ -203,13 +206,16 @@ class Recorder(Interpreter):
     def share(self, tensor: DistTensor) -> Any:
         if type(tensor._block) is Pending and tensor._block.segment is self._segment:
             return tensor._block
+        if tensor._spec.attr.mesh.is_own and self.has_values:
+            return EAGER.share(tensor)
         if type(tensor._block) is not Pending and isinstance(tensor._block, Storage):
             return tensor._block.resolve(tensor)
         with self._lock:
             return self._adopt(tensor)
 
     def constant(self, spec: TensorSpec, make: Callable[[bool], Any]) -> Any:
-        self._count_copy(spec)
+        if not spec.mesh.is_own:
+            self._count_copy(spec)
         return make(True) if rank() in spec.mesh else None
 
     def _count_copy(self, spec: TensorSpec) -> None:

@@ -7,8 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from shardwise.backend import buffers
-from shardwise.backend.devices import Array, array_module
+from shardwise.backend.devices import Array, array_module, device_of, to_device
+from shardwise.backend.dtypes import is_float
 from shardwise.errors import IndexingError
+from shardwise.kernels.reference.grouping import as_matrix
+from shardwise.kernels.reference.rows import add_to_rows
 from shardwise.kernels.registry import accelerated
 from shardwise.layout import Box, Shape
 
@@ -20,6 +23,37 @@ def scatter(target: Array, places: tuple[Array, ...], values: Array, *, adds: bo
         np.add.at(target, places, values)
     else:
         target[places] = values
+
+
+def apply_at(target: Array, places: tuple[Array, ...], values: Array | None, ufunc: np.ufunc | None) -> Array:
+    """`ufunc.at(target, places, values)`, or else an assignment. The places are flat and in range."""
+    adds = ufunc is np.add and values is not None and np.can_cast(values.dtype, target.dtype)
+    if adds and is_float(target.dtype) and len(places) == 1 < target.ndim and target.flags.c_contiguous:
+        add_to_rows(as_matrix(target), places[0], values, first=0, skip=None)
+    elif ufunc is None or adds:
+        scatter(target, places, values, adds=adds)
+    else:
+        # A GPU has few of these, and those act in no fixed order.
+        on_host = to_device(target, "cpu")
+        operands = [] if values is None else [to_device(values, "cpu")]
+        ufunc.at(on_host, tuple(to_device(place, "cpu") for place in places), *operands)
+        if on_host is not target:
+            target[...] = to_device(on_host, device_of(target))
+    return target
+
+
+def indexed_first(block: Array, axes: tuple[int, ...]) -> Array:
+    return block.transpose(*axes, *(axis for axis in range(block.ndim) if axis not in axes))
+
+
+def in_range(index: Array, axis: int, length: int) -> Array:
+    """As int64, and counted from the front."""
+    extremes = (int(index.min()), int(index.max())) if index.size else (0,) * bool(length)
+    for extreme in extremes:
+        if not -length <= extreme < length:
+            raise IndexingError(f"index {extreme} is out of bounds for axis {axis} with size {length}")
+    index = index.astype(np.int64, copy=False)
+    return index % length if min(extremes, default=0) < 0 else index
 
 
 class Picks:
@@ -37,13 +71,7 @@ class Picks:
         self.held = xp.ones(indices[0].shape, bool)
         local = {}
         for axis, index in zip(axes, indices, strict=True):
-            length = shape[axis]
-            for extreme in (int(index.min()), int(index.max())) if index.size else ():
-                if not -length <= extreme < length:
-                    raise IndexingError(
-                        f"index {extreme} is out of bounds for axis {axis} with size {length}"
-                    )
-            local[axis] = index.astype(np.int64) % max(length, 1) - box[axis].start
+            local[axis] = in_range(index, axis, shape[axis]) - box[axis].start
             self.held &= (local[axis] >= 0) & (local[axis] < len(box[axis]))
         positions = xp.nonzero(self.held)[1:] if aligned else ()
         self.axes = tuple(range(len(shape))) if aligned else axes
@@ -53,12 +81,10 @@ class Picks:
         """Zeros stand for what other ranks hold."""
         values = buffers.empty_like(block, shape)
         values.fill(0)
-        values[None][self.held] = self._indexed_first(block)[self.places]
+        values[None][self.held] = indexed_first(block, self.axes)[self.places]
         return values
 
-    def write(self, block: Array, values: Array, adds: bool) -> Array:
-        scatter(self._indexed_first(block), self.places, values[None][self.held], adds=adds)
+    def write(self, block: Array, values: Array | None, ufunc: np.ufunc | None) -> Array:
+        held = None if values is None else values[None][self.held]
+        apply_at(indexed_first(block, self.axes), self.places, held, ufunc)
         return block
-
-    def _indexed_first(self, block: Array) -> Array:
-        return block.transpose(*self.axes, *(axis for axis in range(block.ndim) if axis not in self.axes))

@@ -11,7 +11,7 @@ import numpy as np
 
 from shardwise.backend import buffers
 from shardwise.backend.devices import Array, array_module
-from shardwise.kernels.reference.rows import held_rows
+from shardwise.kernels.reference.grouping import picked
 from shardwise.kernels.registry import accelerated
 
 
@@ -71,12 +71,11 @@ def update_rows(
     ids: Array,
     first: int,
 ) -> None:
-    """`update` for the rows `ids`, which do not repeat, of a table that starts at row `first` here."""
-    local, held = held_rows(ids, first, len(param))
-    local = local[held]
+    """`update` for the rows `ids`, which do not repeat and lie in a block that starts at row `first`."""
+    local = ids - first
     tables = (param, *state)
-    picked = [None if table is None else table[local] for table in tables]
-    update(picked[0], grad[held], numbers, *picked[1:], rule=rule)
-    for table, rows in zip(tables, picked, strict=True):
+    chosen = [None if table is None else picked(table, (local,)) for table in tables]
+    update(chosen[0], grad, numbers, *chosen[1:], rule=rule)
+    for table, rows in zip(tables, chosen, strict=True):
         if table is not None:
             table[local] = rows

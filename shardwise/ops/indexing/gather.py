@@ -1,4 +1,4 @@
-"""Reading and writing at integer arrays of indices."""
+"""Reading at integer arrays of indices."""
 
 from __future__ import annotations
 
@@ -12,28 +12,37 @@ from shardwise.backend import buffers
 from shardwise.backend.devices import Array
 from shardwise.errors import IndexingError, ShapeError
 from shardwise.kernels.reference import gather as kernels
-from shardwise.layout import DistAttr, Shape, normalize_axis, parts, resized
-from shardwise.ops.creation import arange, zeros_for
+from shardwise.kernels.reference.grouping import zeros_like
+from shardwise.layout import DistAttr, Shape, TensorSpec, normalize_axis, resized
+from shardwise.ops.creation import arange
+from shardwise.ops.indexing.owners import (
+    Checked,
+    Owners,
+    delivered,
+    delivery_routing,
+    fetch_routing,
+    fetched,
+    split_dims,
+)
 from shardwise.ops.shape.axes import broadcast_to, moveaxis, ravel, reshape, tensors_of
-from shardwise.ops.shape.joining import concatenate
-from shardwise.ops.shape.slicing import along, sliced
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
+from shardwise.runtime.cost import LOOK_UP
 from shardwise.runtime.dispatch import declare
-from shardwise.runtime.moves import moved
+from shardwise.runtime.mode import mode
 from shardwise.runtime.op import like_first
 from shardwise.runtime.registry import implements
+from shardwise.runtime.routing import Routing
 from shardwise.runtime.tensor import DistTensor
 
-# Over a split axis, each rank holds a term of all that is picked at once. Past this size, and past a
-# shard's, picking goes in rounds.
-ROUND_BYTES = 1024**2
+# With indices that all the owners know, a smaller result is a partial sum, which costs no exchange.
+SPLIT_FROM_BYTES = 1024**2
 
 # In these ops the index tensors have one shape, and address the axes `axes` of x. The picked values have
 # the index's axes, then x's other axes. With `aligned`, as in take_along_axis, those are the same axes.
 
 
-def _factors(x: Shape, index: Shape, axes: tuple[int, ...], aligned: bool) -> tuple[Any, Any, Any, Shape]:
+def factors(x: Shape, index: Shape, axes: tuple[int, ...], aligned: bool) -> tuple[Any, Any, Any, Shape]:
     """The axes of x, of an index and of the picked values; and the shape of those."""
     own = tuple(range(len(x)))
     if aligned:
@@ -44,8 +53,8 @@ def _factors(x: Shape, index: Shape, axes: tuple[int, ...], aligned: bool) -> tu
     return own, picks, picks + rest, index + tuple(x[axis] for axis in rest)
 
 
-def _gather_signature(x: Shape, *indices: Shape, axes: tuple[int, ...], aligned: bool) -> Signature:
-    own, picks, values, shape = _factors(x, indices[0], axes, aligned)
+def _gather_signature(x: Shape, *indices: Shape, axes: tuple[int, ...], aligned: bool = False) -> Signature:
+    own, picks, values, shape = factors(x, indices[0], axes, aligned)
     return Signature((own, *[picks] * len(indices)), (values,), (shape,), linear=((0,),))
 
 
@@ -66,9 +75,9 @@ def _gather(x: Array, *indices: Array, axes: tuple[int, ...], aligned: bool, sit
 
 
 def _scatter_add_signature(
-    values: Shape, *indices: Shape, shape: Shape, axes: tuple[int, ...], aligned: bool
+    values: Shape, *indices: Shape, shape: Shape, axes: tuple[int, ...], aligned: bool = False
 ) -> Signature:
-    own, picks, picked, _ = _factors(shape, indices[0], axes, aligned)
+    own, picks, picked, _ = factors(shape, indices[0], axes, aligned)
     return Signature((picked, *[picks] * len(indices)), (own,), (shape,), linear=((0,),))
 
 
@@ -78,103 +87,86 @@ def _scatter_add(
 ) -> Array:
     total = buffers.empty_like(values, site.shape)
     total.fill(0)
-    return kernels.Picks(indices, axes, aligned, shape, site.box).write(total, values, adds=True)
+    return kernels.Picks(indices, axes, aligned, shape, site.box).write(total, values, np.add)
 
 
-def _scatter_signature(x: Shape, values: Shape, *indices: Shape, axes: tuple[int, ...]) -> Signature:
-    own, picks, picked, _ = _factors(x, indices[0], axes, False)
-    unsplit = (None,) * len(picks)
-    inputs = (own, unsplit + picked[len(picks) :], *[unsplit] * len(indices))
-    return Signature(inputs, (own,), (x,), linear=((0, 1),), only_moves=True, relocates=False)
+def checker(indices: Sequence[Array], axes: tuple[int, ...], shape: Shape) -> Checked:
+    return lambda: [kernels.in_range(i, axis, shape[axis]) for i, axis in zip(indices, axes, strict=True)]
 
 
-def _scatter_gradient(
-    g: DistTensor, _: Any, x: Any, values: Any, *indices: DistTensor, axes: tuple[int, ...]
-) -> list[Any]:
-    def for_values() -> DistTensor:
-        # Of values written to one place, only the last had an effect.
-        turns = reshape(
-            arange(indices[0].size, g.mesh, device=g.device), indices[0].shape + (1,) * (g.ndim - len(axes))
-        )
-        last = gather(scatter(zeros_for(x, turns.dtype), indices, axes, turns), indices, axes)
-        return np.where(last == turns, gather(g, indices, axes), 0)  # type: ignore[return-value]
+def as_rows(values: Array, index_ndim: int) -> Array:
+    """With one axis in place of the index's."""
+    return values.reshape(math.prod(values.shape[:index_ndim]), *values.shape[index_ndim:])
 
-    return [
-        lambda: scatter(g.detach(), indices, axes, zeros_for(values, g.dtype)),
-        for_values,
-        *[None] * len(indices),
-    ]
+
+def _routed_gradient(g: DistTensor, _: Any, x: Any, *indices: DistTensor, axes: tuple[int, ...]) -> list[Any]:
+    return [_routed_sum(g, *indices, layout=x.attr, shape=x.shape, axes=axes), *[None] * len(indices)]
 
 
 @declare(
-    "scatter",
-    _scatter_signature,
+    "routed_gather",
+    _gather_signature,
+    routing=lambda x, *indices, layout, axes: fetch_routing(x, indices, axes),
     dtype=like_first,
-    gradient=_scatter_gradient,
-    saves=range(2, 66),
-    overwrites=(0,),
+    gradient=_routed_gradient,
+    saves=range(1, 65),
     raises=True,
+    cost=LOOK_UP,
 )
-def _scatter(x: Array, values: Array, *indices: Array, axes: tuple[int, ...], site: Site) -> Array:
-    return kernels.Picks(indices, axes, False, site.outputs[0].shape, site.box).write(x, values, adds=False)
+def _routed_gather(x: Array, *indices: Array, axes: tuple[int, ...], site: Site) -> Array:
+    whole, index = site.inputs[:2]
+    checked = checker(indices, axes, whole.shape)
+    return fetched(site.router, site.once(_owners, axes), x, checked, index, site.outputs[0]).reshape(
+        site.shape
+    )
 
 
-def _rounds(
-    x: DistTensor, axes: tuple[int, ...], picked: Shape, axis: int, index: DistTensor
-) -> Sequence[range]:
-    """Stretches of the index along `axis`, each of which picks about a shard's worth."""
-    splits = math.prod(x.dist_attr.part_count(a) for a in axes)
-    if splits == 1 or not index.ndim or not picked[axis]:
-        return ()
-    limit = max(ROUND_BYTES, x.nbytes // splits)
-    count = min(-(-math.prod(picked) * x.itemsize // limit), picked[axis])
-    return parts(picked[axis], count) if count > 1 else ()
+def _owners(site: Site, axes: tuple[int, ...]) -> Owners:
+    return Owners(site.inputs[0], axes)
 
 
-def _stretch(x: DistTensor, axis: int, indices: range) -> DistTensor:
-    return sliced(x, index=along(x.shape, axis, indices))
+def _sum_routing(
+    values: TensorSpec, *indices: TensorSpec, layout: DistAttr, shape: Shape, axes: Any
+) -> Routing:
+    return delivery_routing(TensorSpec(shape, layout, values.dtype), values, indices, axes, to_replicas=False)
+
+
+@declare("routed_gather_grad", _scatter_add_signature, routing=_sum_routing, dtype=like_first)
+def _routed_sum(values: Array, *indices: Array, shape: Shape, axes: tuple[int, ...], site: Site) -> Array:
+    (picks, index), owners = site.inputs[:2], Owners(site.outputs[0], axes)
+    rows, checked = as_rows(values, index.ndim), checker(indices, axes, shape)
+    offsets, rows = delivered(site.router, owners, rows, checked, index, picks, np.add)
+    total = zeros_like(values, site.shape)
+    kernels.apply_at(kernels.indexed_first(total, axes), owners.places(offsets), rows, np.add)
+    return total
 
 
 def gather(
     x: DistTensor, indices: Sequence[DistTensor], axes: tuple[int, ...], aligned: bool = False
 ) -> DistTensor:
-    axis = axes[0] if aligned else 0
-    rounds = _rounds(x, axes, _factors(x.shape, indices[0].shape, axes, aligned)[3], axis, indices[0])
-    if not rounds:
-        return _gather(x, *indices, axes=axes, aligned=aligned)
-    results = []
-    for stretch in rounds:
-        some = [_stretch(index, axis, stretch) for index in indices]
-        some = [moved(index, _without(index.dist_attr, x.dist_attr.sharded_dims), "gather") for index in some]
-        term = _gather(x, *some, axes=axes, aligned=aligned)
-        mapping = list(term.dist_attr.dims_mapping)
-        mapping[axis] += tuple(term.dist_attr.partial)
-        results.append(moved(term, term.dist_attr.reduced().with_mapping(mapping), "gather"))
-    return concatenate(results, axis)
+    owning = split_dims(x._spec.gathered or x.dist_attr, axes)[0]
+    if x.mesh.count(owning) > 1 and mode.implicit_comm and indices[0].ndim:
+        nbytes = math.prod(factors(x.shape, indices[0].shape, axes, aligned)[3]) * x.itemsize
+        if nbytes >= SPLIT_FROM_BYTES or any(set(i.dist_attr.sharded_dims) & set(owning) for i in indices):
+            if aligned:
+                indices, axes = with_positions(indices[0], axes[0]), tuple(range(x.ndim))
+            return _routed_gather(x, *indices, axes=axes)
+    return _gather(x, *indices, axes=axes, aligned=aligned)
 
 
-def _without(attr: DistAttr, dims: Sequence[int]) -> DistAttr:
-    return attr.with_mapping(tuple(dim for dim in axis if dim not in dims) for axis in attr.dims_mapping)
+def with_positions(index: DistTensor, axis: int) -> list[DistTensor]:
+    """An index for every axis: `index` for `axis`, and for the others each element's own position."""
 
+    def positions(other: int) -> DistTensor:
+        layout = DistAttr.of(index.mesh, (index.dist_attr.dims_mapping[other],))
+        line = arange(index.shape[other], index.mesh, layout, device=index.device)
+        return broadcast_to(reshape(line, resized((1,) * index.ndim, other, len(line))), index.shape)
 
-def scatter(
-    x: DistTensor, indices: Sequence[DistTensor], axes: tuple[int, ...], values: DistTensor
-) -> DistTensor:
-    """`x`, which the caller gives up, with `values` at the indices."""
-    picked = picked_shape(x, indices, axes)
-    values, layout = broadcast_to(values, picked), x.dist_attr
-    rounds = _rounds(x, axes, picked, 0, indices[0]) if values.dist_attr.sharded_dims else ()
-    if not rounds:
-        return _scatter(x, values, *indices, layout=layout, axes=axes, donate=(0,))
-    # The first round copies, so that a bad index in a later one leaves the caller's tensor as it was.
-    for stretch in rounds:
-        some = [_stretch(operand, 0, stretch) for operand in (values, *indices)]
-        x = _scatter(x, *some, layout=layout, axes=axes, donate=(0,) if stretch.start else ())
-    return x
+    return [index if other == axis else positions(other) for other in range(index.ndim)]
 
 
 def picked_shape(x: DistTensor, indices: Sequence[DistTensor], axes: tuple[int, ...]) -> Shape:
-    return _factors(x.shape, indices[0].shape, axes, False)[3]
+    return factors(x.shape, indices[0].shape, axes, False)[3]
 
 
 def integer_indices(indices: DistTensor) -> DistTensor:
@@ -198,17 +190,22 @@ def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
     return moveaxis(gather(x, [index], (axis,)), range(index.ndim), range(axis, axis + index.ndim))
 
 
+def aligned_shape(name: str, x: DistTensor, index: DistTensor, axis: int) -> Shape:
+    """What the two broadcast to, with length 1 on `axis`."""
+    if index.dtype.kind not in "iu":
+        raise IndexingError(f"{name}: indices must be integers, not {index.dtype}")
+    if index.ndim != x.ndim:
+        raise ShapeError(f"{name}: indices of shape {index.shape} need as many axes as {x.shape}")
+    try:
+        return np.broadcast_shapes(resized(x.shape, axis, 1), resized(index.shape, axis, 1))
+    except ValueError:
+        raise IndexingError(f"{name}: indices of shape {index.shape} do not fit {x.shape}") from None
+
+
 @implements(np.take_along_axis)
 def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> DistTensor:
     x, index = tensors_of([arr, indices])
     x, axis = (ravel(x), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
-    if index.dtype.kind not in "iu":
-        raise IndexingError(f"take_along_axis: indices must be integers, not {index.dtype}")
-    if index.ndim != x.ndim:
-        raise ShapeError(f"take_along_axis: indices of shape {index.shape} need as many axes as {x.shape}")
-    try:
-        others = np.broadcast_shapes(resized(x.shape, axis, 1), resized(index.shape, axis, 1))
-    except ValueError:
-        raise IndexingError(f"take_along_axis: indices of shape {index.shape} do not fit {x.shape}") from None
+    others = aligned_shape("take_along_axis", x, index, axis)
     x, index = (broadcast_to(operand, resized(others, axis, operand.shape[axis])) for operand in (x, index))
     return gather(x, [index], (axis,), aligned=True)

@@ -12,8 +12,9 @@ from shardwise.errors import ArgumentError, DTypeError, IndexingError, UsageErro
 from shardwise.layout import Shape, TensorSpec
 from shardwise.ops.elementwise.in_place import check_writable
 from shardwise.ops.elementwise.ufuncs import astype
-from shardwise.ops.indexing import gather as selection
 from shardwise.ops.indexing import masks
+from shardwise.ops.indexing.gather import gather, picked_shape
+from shardwise.ops.indexing.scatter import scatter
 from shardwise.ops.shape.axes import broadcast_to, check_broadcast, moveaxis, reshape
 from shardwise.ops.shape.slicing import Index, Piece, assemble, index_box, index_shape, sliced, span, whole
 from shardwise.runtime.cache import memoized
@@ -147,7 +148,7 @@ def getitem(x: DistTensor, key: Any) -> DistTensor:
         result = _shifted(picked, range(1), parsed.front)
     elif parsed.arrays:
         indices, axes = _index_tensors(parsed, x)
-        result = _shifted(selection.gather(result, indices, axes), range(indices[0].ndim), parsed.front)
+        result = _shifted(gather(result, indices, axes), range(indices[0].ndim), parsed.front)
     # A 0-D tensor stands for one of NumPy's integers, which gives a view.
     if not parsed.arrays or all(type(a) is DistTensor and not a.ndim for a in parsed.arrays.values()):
         return mark_view(result, x, True, None if parsed.arrays else parsed.basic)
@@ -155,22 +156,27 @@ def getitem(x: DistTensor, key: Any) -> DistTensor:
     return result
 
 
-def setitem(x: DistTensor, key: Any, value: Any) -> None:
+def setitem(x: DistTensor, key: Any, value: Any, ufunc: np.ufunc | None = None) -> None:
+    """With a ufunc, its `at`; `value` is then a tensor or None."""
     if x._view is not None and x._view.is_selection:
         raise UsageError(
             "this tensor is the result of indexing, and a write to it would not reach the original; "
             "assign in one step, as in x[2, 0] = v, or call .copy() first"
         )
     check_writable(x)
-    parsed, values, layout = _parse(key, x._spec), _as_values(value, x), x.dist_attr
+    parsed, layout = _parse(key, x._spec), x.dist_attr
+    if ufunc is not None and not parsed.arrays:
+        return setitem(x, key, ufunc(sliced(x, index=parsed.basic), *[value][: ufunc.nin - 1]))
+    values = value if ufunc else _as_values(value, x)
     index = None if parsed.arrays else parsed.basic
     missed = type(x._block) is Missed and still_missed(x, index, value)
     if not parsed.arrays:
         x._become(_with_block(x, parsed.basic, values))
     elif parsed.basic == whole(x.shape):
-        x._become(moved(_with_picks(x, parsed, values), layout, "setitem"))
+        x._become(moved(_with_picks(x, parsed, values, ufunc), layout, "setitem"))
     else:
-        x._become(_with_block(x, parsed.basic, _with_picks(sliced(x, index=parsed.basic), parsed, values)))
+        block = _with_picks(sliced(x, index=parsed.basic), parsed, values, ufunc)
+        x._become(_with_block(x, parsed.basic, block))
     if missed and index != whole(x.shape):
         x._block = Missed(x._block, missed)
     x._note_write("an assignment")
@@ -215,13 +221,14 @@ def _placement(index: Index, given: Shape) -> tuple[Shape, tuple[Piece]]:
     return by_axis, (Piece(whole(by_axis), index_box(index)),)
 
 
-def _with_picks(x: DistTensor, key: _Key, values: DistTensor) -> DistTensor:
-    if masked := key.lone_mask():
+def _with_picks(x: DistTensor, key: _Key, values: Any, ufunc: np.ufunc | None) -> DistTensor:
+    if ufunc is None and (masked := key.lone_mask()):
         axes, mask = masked
         values = _shifted(_fitted(values, x.ndim - len(axes) + 1), range(key.front, key.front + 1), 0)
         result = masks.filled(_shifted(x, axes, 0), as_tensor(mask, x), values)
         return _shifted(result, range(len(axes)), axes.start)
     indices, addressed = _index_tensors(key, x)
-    values = _fitted(values, len(selection.picked_shape(x, indices, addressed)))
-    values = _shifted(values, range(key.front, key.front + indices[0].ndim), 0)
-    return selection.scatter(x, indices, addressed, values)
+    if values is not None:
+        values = _fitted(values, len(picked_shape(x, indices, addressed)))
+        values = _shifted(values, range(key.front, key.front + indices[0].ndim), 0)
+    return scatter(x, indices, addressed, values, ufunc)

@@ -9,21 +9,22 @@ from typing import Any
 import numpy as np
 
 from shardwise.backend import buffers
-from shardwise.backend.devices import Array, array_module
+from shardwise.backend.devices import Array
 from shardwise.backend.dtypes import working_dtype
 from shardwise.errors import DTypeError, IndexingError, ShapeError
 from shardwise.kernels.reference import rows
+from shardwise.kernels.reference.grouping import zeros_like
 from shardwise.layout import DistAttr, Shape, TensorSpec
-from shardwise.ops.elementwise.ufuncs import astype
+from shardwise.ops.indexing.gather import as_rows
+from shardwise.ops.indexing.owners import Owners, delivered, delivery_routing, fetch_routing, fetched
+from shardwise.ops.nn.sparse import rows_dtypes, rows_layouts, rows_signature, sparse_gradient, summed_by_id
 from shardwise.rules import Signature
 from shardwise.runtime.access import alias
 from shardwise.runtime.call import Site
-from shardwise.runtime.cost import Cost, Specs
+from shardwise.runtime.cost import LOOK_UP, Cost, Specs
 from shardwise.runtime.dispatch import declare
-from shardwise.runtime.mode import before_change
-from shardwise.runtime.moves import moved
 from shardwise.runtime.operands import all_tensors
-from shardwise.runtime.storage import Storage
+from shardwise.runtime.routing import Routing
 from shardwise.runtime.tape import Accumulable
 from shardwise.runtime.tensor import DistTensor
 
@@ -46,7 +47,7 @@ def _gradient(
     g: DistTensor, _: Any, ids: DistTensor, table: TensorSpec, padding_idx: int | None, sparse: bool
 ) -> tuple[None, Any]:
     if sparse:
-        return None, lambda: _sparse_gradient(ids, g, table, padding_idx)
+        return _routed_gradient(g, _, ids, table, padding_idx, sparse)
     attrs: dict[str, Any] = {"length": table.shape[0], "padding_idx": padding_idx}
     # Rows are split as in the table, but for mesh dims that the ids or the gradient have taken since.
     taken = {*ids.dist_attr.sharded_dims, *g.dist_attr.partial}
@@ -82,22 +83,32 @@ def embedding(ids: Any, weight: Any, *, padding_idx: int | None = None, sparse: 
     With `sparse`, the gradient, its reduction and an optimizer's update touch only the rows looked up.
     """
     ids, weight = all_tensors((ids, weight), "embedding")
-    if padding_idx is not None and weight.ndim:
-        if not -len(weight) <= padding_idx < len(weight):
-            raise IndexingError(
-                f"padding_idx {padding_idx} is out of range for a table of {len(weight)} rows"
-            )
-        padding_idx = int(padding_idx) % len(weight)
     if sparse and weight._spec.gathered is not None:
         # Gathering a fully sharded table would cost all of its rows.
         weight = alias(weight)
         weight._spec = weight._spec.with_attr(weight.dist_attr)
-    return _embedding(ids, weight, padding_idx=padding_idx, sparse=sparse)
+    attrs: dict[str, Any] = {"padding_idx": padding_row(padding_idx, weight), "sparse": sparse}
+    mapping = (weight._spec.gathered or weight.dist_attr).dims_mapping
+    if weight.ndim == 2 and weight.mesh.count(set(mapping[0]) & set(ids.dist_attr.sharded_dims)) > 1:
+        return _routed_embedding(ids, weight, **attrs)
+    return _embedding(ids, weight, **attrs)
+
+
+def padding_row(padding_idx: int | None, weight: DistTensor) -> int | None:
+    if padding_idx is None or not weight.ndim:
+        return None
+    if not -len(weight) <= padding_idx < len(weight):
+        raise IndexingError(f"padding_idx {padding_idx} is out of range for a table of {len(weight)} rows")
+    return int(padding_idx) % len(weight)
+
+
+def _looked_up(ids: Shape) -> tuple[Any, Any]:
+    """The axes of the ids and of their rows."""
+    return tuple(range(len(ids))), (*range(len(ids)), "d")
 
 
 def _add_rows_signature(ids: Shape, g: Shape, total: Shape | None, *, length: int, **_: Any) -> Signature:
-    lookups = tuple(range(len(ids)))
-    inputs = (lookups, (*lookups, "d"), None if total is None else ("v", "d"))
+    inputs = (*_looked_up(ids), None if total is None else ("v", "d"))
     return Signature(inputs, (("v", "d"),), ((length, g[-1]),), linear=((1,),), addends={2: 0})
 
 
@@ -123,84 +134,103 @@ def _add_rows(ids: Array, g: Array, total: Any, *, length: int, padding_idx: int
     )
 
 
-def _merge_signature(*shapes: Shape, **_: Any) -> Signature:
-    inputs = tuple(
-        (None,) * len(shape) if index % 2 == 0 else (*(None,) * (len(shape) - 1), "d")
-        for index, shape in enumerate(shapes)
+def checked_ids(ids: Array, length: int) -> Array:
+    """As int64. Unlike a look-up that stays on its GPU, a routed one must know at once that all are right."""
+    rows.check_ids.__wrapped__(ids, length=length, what="id", among="rows of the table")  # type: ignore[attr-defined]
+    return ids.astype(np.int64, copy=False)
+
+
+def _routed_gradient(
+    g: DistTensor, _: Any, ids: DistTensor, table: TensorSpec, padding_idx: int | None, sparse: bool
+) -> tuple[None, Any]:
+    attrs: dict[str, Any] = {
+        "layout": table.attr.reduced(),
+        "length": table.shape[0],
+        "padding_idx": padding_idx,
+    }
+    return None, sparse_gradient(_sparse_rows(ids, g, **attrs), table) if sparse else _dense_rows(
+        ids, g, **attrs
     )
-    count = sum(map(math.prod, shapes[::2]))
-    return Signature(inputs, ((None, "d"), (None,)), ((count, shapes[1][-1]), (count,)))
+
+
+def _routing(ids: TensorSpec, table: TensorSpec, **_: Any) -> Routing:
+    found = fetch_routing(table, [ids], (0,))
+    return found._replace(inputs=found.inputs[::-1])
 
 
 @declare(
-    "merge_rows",
-    _merge_signature,
-    dtype=lambda *inputs, **_: (working_dtype(np.result_type(*inputs[1::2])), np.dtype(np.int64)),
+    "routed_embedding",
+    _signature,
+    routing=_routing,
+    dtype=_dtype,
+    gradient=_routed_gradient,
+    saves=(0,),
+    raises=True,
+    cost=LOOK_UP,
 )
-def _merge_rows(*blocks: Array, skipped: tuple[int | None, ...], site: Site) -> tuple[Array, Array]:
-    """From (ids, rows, ids, rows, ...) to each id's total and the ids. Spare places have id -1 and zeros."""
-    xp = array_module(blocks[0])
-    listed = [ids.reshape(-1).astype(np.int64) for ids in blocks[::2]]
-    listed = [
-        ids if skip is None else xp.where(ids == skip, -1, ids)
-        for ids, skip in zip(listed, skipped, strict=True)
-    ]
-    unique = xp.unique(xp.concatenate(listed))
-    totals = buffers.empty_like(blocks[1], site.shape, site.outputs[0].dtype)
-    totals.fill(0)
-    for ids, values in zip(listed, blocks[1::2], strict=True):
-        rows.add_to_rows(
-            totals, xp.where(ids < 0, -1, xp.searchsorted(unique, ids)), values, first=0, skip=None
-        )
-    merged = xp.full(len(totals), -1, np.int64)
-    merged[: len(unique)] = unique
-    return totals, merged
+def _routed_embedding(
+    ids: Array, table: Array, *, padding_idx: int | None, sparse: bool, site: Site
+) -> Array:
+    index, whole = site.inputs
+    owners = Owners(whole, (0,))
+    found = fetched(
+        site.router, owners, table, lambda: [checked_ids(ids, whole.shape[0])], index, site.outputs[0]
+    )
+    if padding_idx is not None:
+        found[ids.reshape(-1) == padding_idx] = 0
+    return found.reshape(site.shape)
 
 
-Lookup = tuple[DistTensor, DistTensor, int | None]
-"""Ids, a row of gradient for each, and the id that gets none (-1 once merged)."""
+def _rows_routing(ids: TensorSpec, g: TensorSpec, *, layout: DistAttr, length: int, **_: Any) -> Routing:
+    table = TensorSpec((length, g.shape[-1]), layout, g.dtype)
+    found = delivery_routing(table, g, [ids], (0,), to_replicas=False)
+    return found._replace(inputs=found.inputs[::-1])
 
 
-class _RowSparse(Storage):
-    """A table's gradient that stores only the rows looked up. Any op may read it: it then builds its block.
-
-    Every rank has all ids, and the columns of their rows that it holds of the table.
-    """
-
-    def __init__(self, lookups: list[Lookup]) -> None:
-        self.lookups = lookups
-
-    def resolve(self, tensor: DistTensor) -> Any:
-        # Not kept: the table's size is paid only while someone looks.
-        attrs: dict[str, Any] = {"length": tensor.shape[0], "padding_idx": None}
-        return astype(_add_rows(*merged(tensor), None, layout=tensor.dist_attr, **attrs), tensor.dtype)._block
+def _sparse_routing(*given: TensorSpec, **options: Any) -> Routing:
+    found = _rows_routing(*given, **options)
+    return found._replace(outputs=rows_layouts(found.outputs[0]))  # type: ignore[arg-type]
 
 
-def row_sparse(lookups: list[Lookup], spec: TensorSpec) -> DistTensor:
-    return DistTensor(_RowSparse(lookups), spec)
+def _at_owners(ids: Array, g: Array, length: int, skip: int | None, site: Site) -> tuple[Array, Array, range]:
+    """The rows of gradient that this rank owns, their ids counted from its first row, and all of its ids."""
+    owners = Owners(TensorSpec((length, site.inputs[1].shape[-1]), site.outputs[0].attr), (0,))
+    values, held, (index, picks) = as_rows(g, ids.ndim), owners.run(site.rank), site.inputs
+    offsets, values = delivered(
+        site.router, owners, values, lambda: [ids.astype(np.int64)], index, picks, np.add
+    )
+    assert values is not None
+    if skip is not None and skip in held:
+        kept = offsets != skip - held.start
+        offsets, values = offsets[kept], values[kept]
+    return values, offsets, held
 
 
-def is_sparse(gradient: Any) -> bool:
-    return type(gradient) is DistTensor and type(gradient._block) is _RowSparse
+@declare(
+    "routed_embedding_grad",
+    lambda ids, g, length, **_: Signature(_looked_up(ids), (("v", "d"),), ((length, g[-1]),)),
+    routing=_rows_routing,
+    dtype=lambda ids, g, **_: working_dtype(g.dtype),
+    cost=_AddRows(),
+)
+def _dense_rows(ids: Array, g: Array, *, length: int, padding_idx: int | None, site: Site) -> Array:
+    values, offsets, _ = _at_owners(ids, g, length, padding_idx, site)
+    return rows.add_to_rows(
+        zeros_like(g, site.shape, site.outputs[0].dtype), offsets, values, first=0, skip=None
+    )
 
 
-def lookups_of(gradient: DistTensor) -> list[Lookup]:
-    return gradient._block.lookups
+def _sparse_signature(ids: Shape, g: Shape, *, length: int, **_: Any) -> Signature:
+    return rows_signature(_looked_up(ids), math.prod(ids), length, g[-1])
 
 
-def merged(gradient: DistTensor) -> tuple[DistTensor, DistTensor]:
-    """A sparse gradient's ids, none twice, and their rows. Spare places have id -1 and a row of zeros."""
-    lookups = lookups_of(gradient)
-    if len(lookups) > 1 or lookups[0][2] != -1:
-        operands = [tensor for lookup in lookups for tensor in lookup[:2]]
-        values, ids = _merge_rows(*operands, skipped=tuple(lookup[2] for lookup in lookups))
-        before_change(gradient)
-        gradient._block = _RowSparse([(ids, values, -1)])
-    return lookups_of(gradient)[0][:2]
-
-
-def _sparse_gradient(ids: DistTensor, g: DistTensor, table: TensorSpec, skip: int | None) -> DistTensor:
-    attr = table.attr.reduced()
-    ids = moved(ids, DistAttr.replicated(attr.mesh, ids.ndim), "backward")
-    g = moved(g, attr.with_mapping((*((),) * ids.ndim, attr.dims_mapping[1])), "backward")
-    return row_sparse([(ids, g, skip)], table.with_attr(attr))
+@declare(
+    "embedding_rows",
+    _sparse_signature,
+    routing=_sparse_routing,
+    ragged=True,
+    dtype=lambda ids, g, **_: rows_dtypes(g),
+    cost=_AddRows(),
+)
+def _sparse_rows(ids: Array, g: Array, *, length: int, padding_idx: int | None, site: Site) -> Any:
+    return summed_by_id(*_at_owners(ids, g, length, padding_idx, site))

@@ -18,7 +18,7 @@ from shardwise.runtime.dispatch import Function
 def _update_signature(grad: Shape, ids: Shape | None, numbers: Shape, *changed: Shape | None) -> Signature:
     axes = tuple(range(len(changed[0] or ())))
     outputs = tuple(None if shape is None else axes for shape in changed)
-    given = (axes, None) if ids is None else ((None, *axes[1:]), (None,))
+    given = (axes, None) if ids is None else (axes, axes[:1])
     return Signature((*given, (None,), *outputs), outputs, changed)
 
 

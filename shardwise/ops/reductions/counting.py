@@ -1,4 +1,7 @@
-"""Histograms. Each rank counts its own block, and the counts are a partial sum."""
+"""Histograms. Each rank counts its own block, and the counts are a partial sum.
+
+Many bins are split instead, and each count goes to its bin's owner.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +13,15 @@ import numpy as np
 from shardwise.backend.devices import Array, array_module
 from shardwise.errors import ArgumentError, DTypeError, ShapeError
 from shardwise.kernels.reference import counting as kernels
-from shardwise.layout import Shape
-from shardwise.ops.elementwise.ufuncs import astype
+from shardwise.layout import DistAttr, Shape
+from shardwise.ops.creation import zeros
+from shardwise.ops.elementwise.ufuncs import astype, require_cast
+from shardwise.ops.indexing.gather import SPLIT_FROM_BYTES
+from shardwise.ops.indexing.scatter import scatter
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.dispatch import declare
+from shardwise.runtime.mode import mode
 from shardwise.runtime.moves import reduced
 from shardwise.runtime.operands import as_tensor, lift
 from shardwise.runtime.registry import implements
@@ -129,7 +136,17 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> DistTensor:
     highest = int(_highest(x).numpy(everywhere=True))
     if highest == np.iinfo(np.intp).max or minlength < 0:
         raise ArgumentError("bincount takes no negative element, and no negative minlength")
-    return _bincount(x, weights, length=max(highest + 1, operator.index(minlength)))
+    length = max(highest + 1, operator.index(minlength))
+    dims = x.dist_attr.sharded_dims
+    if 8 * length < SPLIT_FROM_BYTES or x.mesh.count(dims) == 1 or not mode.implicit_comm:
+        return _bincount(x, weights, length=length)
+    terms = as_tensor(np.intp(1) if weights is None else weights, x)
+    if weights is not None:
+        _counted_axes(x.shape, terms.shape)
+        require_cast(terms.dtype, np.dtype(np.float64), "safe", "bincount")
+        terms = astype(terms, np.float64)
+    counts = zeros(length, x.mesh, DistAttr.of(x.mesh, (dims,)), dtype=terms.dtype, device=x.device)
+    return scatter(counts, [x], (0,), terms, np.add)
 
 
 @declare("bincount_highest", "n->", reduction="max")

@@ -1,0 +1,63 @@
+"""Sorting, merging and picking the extremes of local arrays. NaN counts as the greatest value."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shardwise.backend import buffers
+from shardwise.backend.devices import Array, array_module
+from shardwise.backend.dtypes import bfloat16
+from shardwise.kernels.registry import accelerated
+
+
+def comparable(x: Array) -> Array:
+    """CuPy cannot sort bfloat16, and NumPy leaves its NaNs in the middle."""
+    return x.astype(np.float32) if x.dtype == bfloat16 else x
+
+
+def _kind(x: Array, kind: str | None) -> dict[str, Any]:
+    """CuPy's sort is always stable, and takes no `kind`."""
+    return {"kind": kind} if isinstance(x, np.ndarray) else {}
+
+
+def sort(x: Array, axis: int = -1, kind: str | None = None) -> Array:
+    """In a dtype that is `comparable`."""
+    result = buffers.copy(x, np.float32 if x.dtype == bfloat16 else None)
+    result.sort(axis, **_kind(x, kind))
+    return result
+
+
+def argsort(x: Array, axis: int = -1, kind: str | None = "stable") -> Array:
+    return comparable(x).argsort(axis, **_kind(x, kind))
+
+
+@accelerated
+def merge(runs: Array, lengths: Sequence[int], kind: str | None) -> Array:
+    """Sort a vector, which the caller gives up, of sorted runs with these lengths."""
+    runs.sort(**_kind(runs, kind))
+    return runs
+
+
+def extremes(lanes: Array, k: int, largest: bool) -> Array:
+    """The positions of the k largest or smallest in each row, in order. Ties go to the lower position."""
+    xp, lanes, length = array_module(lanes), comparable(lanes), lanes.shape[1]
+    if xp is np and 0 < 8 * k < length:
+        kept = _unordered_extremes(lanes, k, largest)
+        return np.take_along_axis(kept, extremes(np.take_along_axis(lanes, kept, 1), k, largest), 1)
+    if not largest:
+        return argsort(lanes)[:, :k]
+    return length - 1 - argsort(lanes[:, ::-1])[:, ::-1][:, :k]
+
+
+def _unordered_extremes(lanes: np.ndarray, k: int, largest: bool) -> np.ndarray:
+    at = lanes.shape[1] - k if largest else k - 1
+    last = np.partition(lanes, at)[:, at, None]
+    is_nan, last_is_nan = lanes != lanes, last != last
+    kept = (lanes > last) | (is_nan > last_is_nan) if largest else (lanes < last) | (is_nan < last_is_nan)
+    rows, columns = np.nonzero((lanes == last) | (is_nan & last_is_nan))
+    is_early = np.arange(len(rows)) - np.searchsorted(rows, rows) < (k - kept.sum(axis=1))[rows]
+    kept[rows[is_early], columns[is_early]] = True
+    return np.nonzero(kept)[1].reshape(len(lanes), k)
