@@ -76,6 +76,8 @@ def bind(
     if call is None:
         call = op.make_call([getattr(operand, "_spec", operand) for operand in operands], layout, attrs)
         call.kinds = tuple(map(type, operands))
+        if call.in_parts is not None:
+            call.in_parts.kinds = call.kinds
         if len(_calls) >= CACHED_CALLS:
             for old in list(_calls)[: CACHED_CALLS // 4]:
                 _calls.pop(old, None)

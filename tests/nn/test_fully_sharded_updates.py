@@ -56,3 +56,14 @@ def test_a_plain_tensor_does_not_become_fully_sharded_by_a_write():
     with sw.comm_log() as log:
         plain.sum(axis=1)
     assert not log.events
+
+
+@pytest.mark.slow
+def test_an_update_that_is_large_enough_to_fuse():
+    mesh, arrays = sw.init_mesh((4,), ("dp",)), [sample((301, 256), seed=seed) for seed in (0, 1)]
+    old, new = nn.fully_shard([sw.shard_tensor(array, mesh, requires_grad=True) for array in arrays])
+    update = sw.compile(UPDATES["moving average"])
+    with sw.no_grad(), sw.comm_log() as log:
+        average = update(update(old, new), new)
+    assert not log.events and average.placements == new.placements
+    assert_same(average, 0.81 * arrays[0] + 0.19 * arrays[1])
