@@ -96,10 +96,12 @@ class TensorSpec:
 
 def as_shape(shape: Any) -> Shape:
     try:
-        lengths = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+        lengths = tuple(
+            map(operator.index, shape if type(shape) is tuple or np.iterable(shape) else (shape,))
+        )
     except TypeError:
         raise DTypeError(f"a shape is an integer or a sequence of integers, not {shape!r}") from None
-    if any(length < 0 for length in lengths):
+    if lengths and min(lengths) < 0:
         raise ShapeError(f"shape {lengths} has a negative length")
     return lengths
 

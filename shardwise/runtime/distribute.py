@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -128,8 +129,15 @@ def from_local(
         return tensor
     if shape is None or not mode.interpreter.has_values:
         require_values("from_local")
+<<<<<<< HEAD
+=======
+    if isinstance(local, DistTensor):
+        raise DTypeError("from_local takes this rank's plain block, not a DistTensor")
+    if type(mesh) is not ProcessMesh:
+        as_attr(None, mesh, 0)
+>>>>>>> 00ece23 (Store a running total as it goes, and join a rank's blocks more cheaply)
     require_in_world(mesh)
-    block = None if local is None else _as_array(local)
+    block = local if local is None or type(local) is np.ndarray else _as_array(local)
     if block is not None and not block.dtype.isnative:
         block = block.astype(as_dtype(block.dtype))
     if shape is None:
@@ -141,11 +149,24 @@ def from_local(
                 "from_local with a shape needs an array on every rank; outside the mesh, pass an empty one "
                 "of the same dtype"
             )
+<<<<<<< HEAD
         spec = TensorSpec(
             shape, as_attr(placements, mesh, len(shape)), as_dtype(block.dtype), device_of(block)
         )
         _require_block_shape(block.shape, spec, rank())
         taken = in_c_order(block) if spec.attr.has_replicas and rank() in mesh else block
+=======
+        layout = as_attr(placements, mesh, len(shape))
+        spec, own, is_replica = _declared(shape, layout, block.dtype, device_of(block))
+        if own is not None and block.shape != own:
+            error = ShapeError(
+                f"rank {rank()} holds a block of shape {own} of {spec}, but passed "
+                f"{block.shape}; leave out `shape` to have blocks of any lengths rebalanced"
+            )
+            world().watch.fail_attempt(str(spec).encode(), mesh.ranks, error)
+            raise error
+        taken = in_c_order(block) if is_replica else block
+>>>>>>> 00ece23 (Store a running total as it goes, and join a rank's blocks more cheaply)
         storage = mode.interpreter.constant(
             spec, lambda must_copy: buffers.copy(block) if must_copy and taken is block else taken
         )
@@ -153,10 +174,12 @@ def from_local(
     check_declared_replicas(tensor._block, tensor._spec.attr, "the block passed to from_local")
     if mode.local_reads and mode.records_grad and block is not None and is_inexact(tensor.dtype):
         check_local_reads(block.shape, requires_grad)
-    tensor.requires_grad = requires_grad
+    if requires_grad:
+        tensor.requires_grad = True
     return tensor
 
 
+<<<<<<< HEAD
 def _require_block_shape(shape: Shape, spec: TensorSpec, member: int) -> None:
     if member in spec.mesh and shape != spec.local_shape(member):
         error = ShapeError(
@@ -189,6 +212,20 @@ def _rebalanced(
     block: Array | None, mesh: ProcessMesh, placements: PlacementsLike
 ) -> tuple[DistTensor, Parts]:
     """The tensor, and where the ranks' blocks lay in it."""
+=======
+@lru_cache(maxsize=1024)
+def _declared(shape: Shape, layout: DistAttr, dtype: Any, device: str) -> tuple[TensorSpec, Any, bool]:
+    """The spec, the shape of this rank's block if it has one, and whether other ranks hold the same."""
+    spec = TensorSpec(shape, layout, as_dtype(dtype), device)
+    return (
+        (spec, spec.local_shape(rank()), layout.has_replicas)
+        if rank() in layout.mesh
+        else (spec, None, False)
+    )
+
+
+def _rebalanced(block: Array | None, mesh: ProcessMesh, placements: PlacementsLike) -> DistTensor:
+>>>>>>> 00ece23 (Store a running total as it goes, and join a rank's blocks more cheaply)
     described = dict(zip(mesh.ranks, _descriptions(block, mesh), strict=True))
     kinds = {found and (len(found[0]), *found[1:]) for found in described.values()}
     if len(kinds) > 1 or None in kinds:

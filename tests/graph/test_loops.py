@@ -88,6 +88,11 @@ def test_broadcasts_never_reach_memory(mesh):
     assert max(peak, sw.explain(programs.gravity, *given).peak_bytes) < one_pair_array / 50
 
 
+def test_a_running_total_does_not_keep_its_terms(mesh):
+    b = by_blocks(sample((150, 150)), mesh)
+    assert sw.explain(programs.conjugate_gradients, b).peak_bytes < 6.5 * b.nbytes
+
+
 @pytest.mark.ranks(3)
 def test_gradients_are_fused_too(mesh):
     def gradient(u):

@@ -160,11 +160,21 @@ class _Grouping:
             return False
         if type(expression) is Reduce and not all(_nests(node, expression, use) for use in uses):
             return False
+        if self._holds_inputs_long(node, uses):
+            return False
         if len({(use.group, use.at) for use in uses}) == 1:
             return True
         is_unshifted = all(at.step in (0, 1) and not at.offset for use in uses for at in use.at)
         is_cheap = self._work[node.output] <= _CHEAP and len({use.group for use in uses}) == 1
         return len(uses) <= _MOST_REPEATS and (is_cheap or (is_unshifted and self._is_large(node)))
+
+    def _holds_inputs_long(self, node: Node, uses: list[_Use]) -> bool:
+        """A running total that was put off to its last reader would keep all of its terms alive."""
+        size, last = node.output.spec.size, max(use.group.position for use in uses)
+        if len({value for value in node.inputs if value.spec.size >= size}) < 2 or self._is_large(node):
+            return False
+        recent = self.groups[-_MOST_ROOTS:]
+        return sum(group.position < last and 2 * group.frame.size >= size for group in recent) > 1
 
     def _add_root(self, node: Node, expression: Expression, position: int, uses: list[_Use]) -> None:
         frame, body, reduced = node.output.spec, expression, None
