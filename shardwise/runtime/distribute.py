@@ -122,20 +122,14 @@ def from_local(
     With `shape`, nothing is sent and the tensor takes the array over. Without it, blocks may have any
     lengths along sharded axes, and are rebalanced; every rank of the world then makes the call.
     """
-    as_attr(None, mesh, 0)
+    if type(mesh) is not ProcessMesh:
+        as_attr(None, mesh, 0)
     if isinstance(local, DistTensor):
         tensor = _from_per_rank(local, mesh, placements, shape)
         tensor.requires_grad |= requires_grad
         return tensor
     if shape is None or not mode.interpreter.has_values:
         require_values("from_local")
-<<<<<<< HEAD
-=======
-    if isinstance(local, DistTensor):
-        raise DTypeError("from_local takes this rank's plain block, not a DistTensor")
-    if type(mesh) is not ProcessMesh:
-        as_attr(None, mesh, 0)
->>>>>>> 00ece23 (Store a running total as it goes, and join a rank's blocks more cheaply)
     require_in_world(mesh)
     block = local if local is None or type(local) is np.ndarray else _as_array(local)
     if block is not None and not block.dtype.isnative:
@@ -149,24 +143,11 @@ def from_local(
                 "from_local with a shape needs an array on every rank; outside the mesh, pass an empty one "
                 "of the same dtype"
             )
-<<<<<<< HEAD
-        spec = TensorSpec(
-            shape, as_attr(placements, mesh, len(shape)), as_dtype(block.dtype), device_of(block)
-        )
-        _require_block_shape(block.shape, spec, rank())
-        taken = in_c_order(block) if spec.attr.has_replicas and rank() in mesh else block
-=======
         layout = as_attr(placements, mesh, len(shape))
         spec, own, is_replica = _declared(shape, layout, block.dtype, device_of(block))
-        if own is not None and block.shape != own:
-            error = ShapeError(
-                f"rank {rank()} holds a block of shape {own} of {spec}, but passed "
-                f"{block.shape}; leave out `shape` to have blocks of any lengths rebalanced"
-            )
-            world().watch.fail_attempt(str(spec).encode(), mesh.ranks, error)
-            raise error
+        if block.shape != own:
+            _require_block_shape(block.shape, spec, rank())
         taken = in_c_order(block) if is_replica else block
->>>>>>> 00ece23 (Store a running total as it goes, and join a rank's blocks more cheaply)
         storage = mode.interpreter.constant(
             spec, lambda must_copy: buffers.copy(block) if must_copy and taken is block else taken
         )
@@ -179,7 +160,6 @@ def from_local(
     return tensor
 
 
-<<<<<<< HEAD
 def _require_block_shape(shape: Shape, spec: TensorSpec, member: int) -> None:
     if member in spec.mesh and shape != spec.local_shape(member):
         error = ShapeError(
@@ -212,7 +192,8 @@ def _rebalanced(
     block: Array | None, mesh: ProcessMesh, placements: PlacementsLike
 ) -> tuple[DistTensor, Parts]:
     """The tensor, and where the ranks' blocks lay in it."""
-=======
+
+
 @lru_cache(maxsize=1024)
 def _declared(shape: Shape, layout: DistAttr, dtype: Any, device: str) -> tuple[TensorSpec, Any, bool]:
     """The spec, the shape of this rank's block if it has one, and whether other ranks hold the same."""
@@ -225,7 +206,6 @@ def _declared(shape: Shape, layout: DistAttr, dtype: Any, device: str) -> tuple[
 
 
 def _rebalanced(block: Array | None, mesh: ProcessMesh, placements: PlacementsLike) -> DistTensor:
->>>>>>> 00ece23 (Store a running total as it goes, and join a rank's blocks more cheaply)
     described = dict(zip(mesh.ranks, _descriptions(block, mesh), strict=True))
     kinds = {found and (len(found[0]), *found[1:]) for found in described.values()}
     if len(kinds) > 1 or None in kinds:
