@@ -188,24 +188,19 @@ def _from_per_rank(mine: DistTensor, mesh: ProcessMesh, placements: PlacementsLi
     return tensor
 
 
-def _rebalanced(
-    block: Array | None, mesh: ProcessMesh, placements: PlacementsLike
-) -> tuple[DistTensor, Parts]:
-    """The tensor, and where the ranks' blocks lay in it."""
-
-
 @lru_cache(maxsize=1024)
 def _declared(shape: Shape, layout: DistAttr, dtype: Any, device: str) -> tuple[TensorSpec, Any, bool]:
     """The spec, the shape of this rank's block if it has one, and whether other ranks hold the same."""
     spec = TensorSpec(shape, layout, as_dtype(dtype), device)
-    return (
-        (spec, spec.local_shape(rank()), layout.has_replicas)
-        if rank() in layout.mesh
-        else (spec, None, False)
-    )
+    if rank() not in layout.mesh:
+        return spec, None, False
+    return spec, spec.local_shape(rank()), layout.has_replicas
 
 
-def _rebalanced(block: Array | None, mesh: ProcessMesh, placements: PlacementsLike) -> DistTensor:
+def _rebalanced(
+    block: Array | None, mesh: ProcessMesh, placements: PlacementsLike
+) -> tuple[DistTensor, Parts]:
+    """The tensor, and where the ranks' blocks lay in it."""
     described = dict(zip(mesh.ranks, _descriptions(block, mesh), strict=True))
     kinds = {found and (len(found[0]), *found[1:]) for found in described.values()}
     if len(kinds) > 1 or None in kinds:
