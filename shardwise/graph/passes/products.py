@@ -75,7 +75,9 @@ def _summed(found: Contraction, node: Node) -> Contraction | None:
     return None if node.attrs.get("keepdims") else replace(found, result=kept)
 
 
-def _resharded(found: Contraction, node: Node) -> Contraction:
+def _resharded(found: Contraction, node: Node) -> Contraction | None:
+    if node.output.spec.mesh != node.operands[0].spec.mesh:
+        return None
     itemsize = node.output.spec.dtype.itemsize if node.call.cost else 0
     return replace(found, cost=found.cost + node.call.cost, itemsize=max(found.itemsize, itemsize))
 
