@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import struct
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -46,13 +47,27 @@ def gemm(out: np.ndarray, x: np.ndarray, y: np.ndarray, *, adds: bool = False) -
             _ROW_MAJOR, x_form, y_form, *out.shape, len(y), 1, *factors, adds, out.ctypes.data, y.shape[1]
         )
     elif adds:
-        from scipy.linalg.blas import get_blas_funcs
-
-        # BLAS sees C order as the transpose, so it is asked for out.T += y.T @ x.T.
-        get_blas_funcs("gemm", (out,))(1, y.T, x, beta=1, c=out.T, trans_b=True, overwrite_c=True)
+        (x, x_form, x_leading), (y, y_form, y_leading) = _operand(x), _operand(y)
+        routine, one = _fortran_gemm(out.dtype)
+        n, m, k, ldy, ldx = (struct.pack("i", i) for i in (y.shape[1], *x.shape, y_leading, x_leading))
+        forms = (b"N" if form == _AS_IT_IS else b"T" for form in (y_form, x_form))
+        # Fortran sees C order as the transpose, so it is asked for out.T += y.T @ x.T.
+        routine(*forms, n, m, k, one, y.ctypes.data, ldy, x.ctypes.data, ldx, one, out.ctypes.data, n)
     else:
         np.matmul(x, y, out=out)
     return out
+
+
+@cache
+def _fortran_gemm(dtype: np.dtype) -> tuple[Any, bytes]:
+    """And the number 1. SciPy's Python wrapper holds the GIL, which would stop the transfers in flight."""
+    from scipy.linalg import cython_blas
+
+    capsule = cython_blas.__pyx_capi__["sdcz"["fdFD".index(dtype.char)] + "gemm"]
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+    address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = address_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name_of(capsule))
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 13)(address), np.ones((), dtype).tobytes()
 
 
 def _suits_mkl(out: np.ndarray, x: np.ndarray, y: np.ndarray) -> bool:
