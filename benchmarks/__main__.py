@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from benchmarks import memory_scaling, report
+from benchmarks import memory_scaling, report, slow_link
 from benchmarks.contenders import CONTENDERS
 from shardwise.comm.environment import THREAD_VARIABLES
 
@@ -47,7 +47,7 @@ def main() -> None:
     models = [work for work in MODEL_WORKS if re.search(options.pattern, work)]
     lone_jobs = list(itertools.product(models, ("shardwise", *options.peers)))
     peaks = {(work, name): run(work, [name])[0]["peak_bytes"] for work, name in tqdm(lone_jobs, "memory")}
-    if not results:
+    if not results and not re.search(options.pattern, "slow link"):
         sys.exit(f"no work matches {options.pattern!r}")
     if options.samples:
         options.samples.write_text(json.dumps(results))
@@ -56,6 +56,8 @@ def main() -> None:
     if measured := [work for work in memory_scaling.DROP_IN if re.search(options.pattern, work)]:
         print()
         memory_scaling.print_table(measured)
+    if re.search(options.pattern, "slow link"):
+        print(f"\n{slow_link.table(with_torch='DTensor' in options.peers)}")
     if options.chart:
         report.draw(results, options.chart)
 

@@ -10,7 +10,9 @@ from shardwise.launch.pytest_reports import size_of
 # From these sizes on, blocks take other paths: fused kernels, BLAS, pooled memory, donation.
 THRESHOLDS = {
     "backend.buffers": ["POOLED_BYTES"],
+    "graph.codegen.fused": ["HIDES_HALOS_FROM_POINTS"],
     "graph.passes.fusion": ["FUSED_FROM_ELEMENTS"],
+    "graph.passes.schedule": ["OVERLAPPED_FROM_WORK"],
     "kernels.blas": ["MKL_FROM_MULTIPLICATIONS"],
     "kernels.registry": ["ACCELERATED_FROM_ELEMENTS"],
     "kernels.reference.differences": ["_COPIED_BELOW_BYTES"],

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
 import sys
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -43,11 +45,17 @@ class _Pool:
         self.idle: dict[int, list[_Buffer]] = {}
         self.idle_bytes = self.lent_bytes = self.peak_bytes = self.slack_bytes = 0
         self.dropped: deque[int] = deque(maxlen=self.REMEMBERED_SIZES)
+        self.new_lock()
+
+    def new_lock(self) -> None:
+        """Transfers take buffers in another thread, and the garbage collector can return one at any time."""
+        self.lock = threading.RLock()
 
     def lend(self, shape: tuple[int, ...], dtype: Any, nbytes: int) -> np.ndarray:
         """The memory comes back when the array and its views have died."""
-        buffer = self._pop(nbytes) if nbytes in self.idle else self._new(nbytes)
-        self.lent_bytes += nbytes
+        with self.lock:
+            buffer = self._pop(nbytes) if nbytes in self.idle else self._new(nbytes)
+            self.lent_bytes += nbytes
         array = np.ndarray(shape, dtype, buffer, buffer.start)
         buffer.lease = weakref.ref(array, partial(self._give_back, buffer, nbytes))
         return array
@@ -65,10 +73,11 @@ class _Pool:
         return buffer
 
     def _give_back(self, buffer: _Buffer, nbytes: int, _: Any) -> None:
-        self.lent_bytes -= nbytes
-        if self.idle_bytes + nbytes <= self.IDLE_LIMIT_BYTES:
-            self.idle.setdefault(nbytes, []).append(buffer)
-            self.idle_bytes += nbytes
+        with self.lock:
+            self.lent_bytes -= nbytes
+            if self.idle_bytes + nbytes <= self.IDLE_LIMIT_BYTES:
+                self.idle.setdefault(nbytes, []).append(buffer)
+                self.idle_bytes += nbytes
 
     def _pop(self, nbytes: int) -> _Buffer:
         buffer = self.idle[nbytes].pop()
@@ -79,6 +88,7 @@ class _Pool:
 
 
 _pool = _Pool()
+os.register_at_fork(after_in_child=_pool.new_lock)
 
 
 def empty(shape: tuple[int, ...], dtype: Any, device: str = "cpu") -> Array:
@@ -122,9 +132,10 @@ def contiguous(array: Array, dtype: Any = None) -> Array:
 
 def release_memory() -> None:
     """Return the idle buffers that shardwise keeps for reuse to the operating system."""
-    _pool.idle.clear()
-    _pool.dropped.clear()
-    _pool.idle_bytes, _pool.slack_bytes, _pool.peak_bytes = 0, 0, _pool.lent_bytes
+    with _pool.lock:
+        _pool.idle.clear()
+        _pool.dropped.clear()
+        _pool.idle_bytes, _pool.slack_bytes, _pool.peak_bytes = 0, 0, _pool.lent_bytes
 
 
 _OWNERS = (_Buffer, type(None))

@@ -12,7 +12,9 @@ import numpy as np
 from shardwise.backend import buffers
 from shardwise.backend.devices import Array
 from shardwise.backend.dtypes import HALF_FLOATS, REDUCERS, identity
+from shardwise.comm.background import Flight, finish_all
 from shardwise.comm.log import active_logs, record
+from shardwise.comm.overlap import overlaps, sends_return_early
 from shardwise.comm.plan import Step
 from shardwise.comm.tiling import Region
 from shardwise.comm.timeline import recordings, timed
@@ -28,6 +30,8 @@ class Route:
 
     def __init__(self, steps: Sequence[Step]) -> None:
         self.moves = [(step, _REDUCTIONS.get(step.kind, _exchange)(step)) for step in steps]
+        if steps and steps[-1].shape is None and steps[-1].transfer.source.device == "cpu":
+            self.run = self._send  # type: ignore[method-assign]
 
     def run(self, block: Array | None, op: str | None, source: str | None = None) -> Array | None:
         """`op` and `source` label it in the log, which counts elements: shapes and dtypes pass no `op`."""
@@ -37,6 +41,14 @@ class Route:
             else:
                 block = move(block)
         return block
+
+    def _send(self, block: Array | None, op: str | None, source: str | None = None) -> None:
+        """`run` on a rank that is left with nothing, and so need not wait."""
+        send = partial(Route.run, self, block, op, source)
+        if sends_return_early.get() and overlaps(self.moves[-1][0].transfer):
+            Flight(send)
+        else:
+            send()
 
 
 def run_steps(steps: Sequence[Step], block: Array | None, op: str | None) -> Array | None:
@@ -61,6 +73,8 @@ def has_c_strides(block: Array) -> bool:
 
 def _observed(step: Step, move: Callable[[], Any], op: str, source: str | None) -> Any:
     is_local = step.kind == "local"
+    if not is_local:
+        finish_all()
     if active_logs and not is_local:
         record(step, op, source)
     return timed(move, op, source, None if is_local else step) if recordings else move()
@@ -206,6 +220,11 @@ def _reduce_into(
         swaps.append((peer, buffers.contiguous(term), terms[-1]))
     exchange(swaps)
     terms.insert(step.group.index(step.rank), own)
+    add_up(step, total, terms)
+
+
+def add_up(step: Step, total: Array, terms: list[Array]) -> None:
+    """`total` may be one of the first two terms."""
     reduce = REDUCERS[step.reduction or "sum"]
     if len(terms) > 2 and total.dtype in HALF_FLOATS:
         wide = buffers.copy(terms[0], np.float32)

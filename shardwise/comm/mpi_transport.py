@@ -19,6 +19,7 @@ import numpy as np
 
 from shardwise.backend.devices import Array
 from shardwise.comm.attempts import sending
+from shardwise.comm.background import caller, finish_all, in_flight
 from shardwise.comm.log import user_source
 from shardwise.comm.plan import Step
 from shardwise.comm.settings import settings
@@ -52,23 +53,25 @@ class MpiTransport:
         send, receive, byte = world.comm.Isend, world.comm.Irecv, world.mpi.BYTE
         usual_tag = step.digest % self.tags
         is_cut = source.nbytes > MESSAGE_LIMIT_BYTES or source.dtype.isbuiltin != 1
-
+        is_bundle = bool(step.members)
         turn = watch.turns.turn
 
         def exchange(swaps: Swaps) -> None:
             if watch.is_forked:
                 refuse(world.rank)
+            if in_flight:
+                finish_all()
             if not turn.acquire(False):
                 watch.turns.take()
             try:
                 tag = self._with_line(usual_tag) if settings.strict else usual_tag
                 messages = _in_pieces(swaps) if is_cut else swaps
-                if get_ident() == watch.usual_thread:
+                if get_ident() == watch.usual_thread or caller().ident == watch.usual_thread:
                     requests: list[Any] = []
                     for peer, outgoing, incoming in messages:
                         # The message travels while the receive is posted.
                         requests += send((outgoing, byte), peer, tag), receive((incoming, byte), peer, tag)
-                    for swap in swaps:
+                    for swap in {swap[0]: swap for swap in swaps}.values() if is_bundle else swaps:
                         watch.swaps[swap[0]] += 1
                     wait(world, requests, messages, step, tag)
                 else:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, reduce
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +22,7 @@ from shardwise.comm.tiling import (
     shared_regions,
     tiling,
 )
-from shardwise.layout import DistAttr, Shape, TensorSpec, box_shape, part, resized
+from shardwise.layout import DistAttr, ProcessMesh, Shape, TensorSpec, box_shape, part, resized
 
 # Up to this size, two ranks finish an allreduce sooner by swapping whole terms than halves.
 SWAP_TERMS_BYTES = 2 * 1024**2
@@ -46,11 +49,15 @@ class Transfer:
     held: Parts | None = None
     halo: int | None = None
     messages: tuple[tuple[int, int, int], ...] | None = None
+    members: tuple[Transfer, ...] = ()
+    """Those that it stands for, if it is `bundled`."""
 
     def held_shape(self, rank: int) -> Shape:
         return box_shape(tiling(self.source.shape, self.source.attr, self.held).box(rank))
 
     def __str__(self) -> str:
+        if self.members:
+            return "; ".join(map(str, self.members))
         where = "" if self.target.mesh == self.source.mesh else f" on {self.target.mesh}"
         window = "" if self.wanted is None else f", indices {_summary(self.wanted)}"
         halo = "" if self.halo is None else f", halo along axis {self.halo}"
@@ -87,6 +94,8 @@ class Step:
     reduction: str | None
     """The op that reduces terms, or whose identity fills what an exchange leaves unwritten."""
     bytes_received: int
+    members: tuple[Step, ...] = field(default=(), repr=False)
+    """Of a bundle, the steps that it stands for. Its own regions are those of their blocks once packed."""
 
     @cached_property
     def digest(self) -> int:
@@ -115,6 +124,8 @@ class Step:
 
 def plan_transfer(transfer: Transfer, rank: int) -> tuple[Step, ...]:
     """What `rank` does, in order. Empty if it keeps its block as it is, or takes no part."""
+    if transfer.members:
+        return _bundle_steps(transfer, rank)
     steps = (stage.step(rank) for stage in _stages(transfer))
     return tuple(step for step in steps if step is not None)
 
@@ -122,6 +133,8 @@ def plan_transfer(transfer: Transfer, rank: int) -> tuple[Step, ...]:
 @lru_cache(maxsize=4096)
 def transfer_cost(transfer: Transfer) -> int:
     """The bytes that all ranks together receive; an allreduce counts as scatter plus gather."""
+    if transfer.members:
+        return sum(map(transfer_cost, transfer.members))
     return sum(stage.total for stage in _stages(transfer)) * transfer.source.dtype.itemsize
 
 
@@ -136,6 +149,79 @@ def reshard_cost(source: TensorSpec, target: DistAttr) -> int:
     kept = reduce(np.multiply, [kept_lengths(mesh.shape, *axis) for axis in axes])
     wanted = source.size * mesh.size() // mesh.count(target.sharded_dims)
     return (wanted - int(kept.sum())) * source.dtype.itemsize
+
+
+class BundleKind(NamedTuple):
+    name: str
+    mesh: ProcessMesh
+    dims: tuple[int, ...]
+    dtype: np.dtype
+    device: str
+
+
+@lru_cache(maxsize=4096)
+def bundle_kind(transfer: Transfer) -> BundleKind | None:
+    """Equal for transfers that can be `bundled`: they only gather, or only sum and scatter."""
+    spec, source, target = transfer.source, transfer.source.attr, transfer.target
+    if transfer != Transfer(spec, target) or source.mesh != target.mesh or not transfer_cost(transfer):
+        return None
+    coarse, fine = sorted((source, target), key=lambda attr: len(attr.sharded_dims))
+    dims = tuple(sorted({*fine.sharded_dims} - {*coarse.sharded_dims}))
+    axes = zip(coarse.dims_mapping, fine.dims_mapping, strict=True)
+    if not dims or any(own[: len(shared)] != shared for shared, own in axes):
+        return None
+    owed = {**target.partial, **dict.fromkeys(dims if coarse is source else (), "sum")}
+    if dict(source.partial) != owed or len(_stages(transfer)) > 1:
+        return None
+    name = "reduce_scatter" if coarse is source else "all_gather"
+    dims = tuple(dim for dim in dims if source.mesh.shape[dim] > 1)
+    return BundleKind(name, spec.mesh, dims, spec.dtype, spec.device)
+
+
+def bundled(members: Sequence[Transfer]) -> Transfer:
+    """One transfer in the place of several of one kind. Its source stands for the first group's blocks."""
+    kind = bundle_kind(members[0])
+    assert kind is not None
+    is_gather, first = kind.name == "all_gather", kind.mesh.ranks[0]
+    whole = [m.source.with_attr(m.target) if is_gather else m.source for m in members]
+    length = sum(math.prod(spec.local_shape(first)) for spec in whole)
+    split, joined = (
+        DistAttr(kind.mesh, [kind.dims]),
+        DistAttr(kind.mesh, [-1], () if is_gather else kind.dims),
+    )
+    source, target = (split, joined) if is_gather else (joined, split)
+    return Transfer(TensorSpec((length,), source, kind.dtype, kind.device), target, members=tuple(members))
+
+
+def pieces_by_rank(step: Step) -> dict[int, Region]:
+    """Where each rank's part lies in the large block of a gather or reduce-scatter, unless it is empty."""
+    is_gather = step.kind == "all_gather"
+    regions = {message.peer: message.receive if is_gather else message.send for message in step.messages}
+    regions[step.rank] = step.keep and step.keep[is_gather]
+    return {rank: region for rank, region in regions.items() if region is not None}
+
+
+def _bundle_steps(transfer: Transfer, rank: int) -> tuple[Step, ...]:
+    members = tuple(step for member in transfer.members for step in plan_transfer(member, rank))
+    if not members:
+        return ()
+    first, pieces = members[0], [pieces_by_rank(member) for member in members]
+    counts = [
+        sum(math.prod(cut.stop - cut.start for cut in own[peer]) for own in pieces if peer in own)
+        for peer in first.group
+    ]
+    ends = zip(first.group, counts, accumulate(counts), strict=True)
+    places = {peer: (slice(end - count, end),) for peer, count, end in ends}
+    mine, own = places.pop(rank), (slice(0, counts[first.group.index(rank)]),)
+    if first.kind == "all_gather":
+        keep, length = (own, mine), sum(counts)
+        messages = tuple(Message(peer, own, place) for peer, place in places.items())
+    else:
+        keep, length = (mine, own), own[0].stop
+        messages = tuple(Message(peer, place, own) for peer, place in places.items())
+    received = sum(member.bytes_received for member in members)
+    changes = {"messages": messages, "keep": keep, "shape": (length,), "bytes_received": received}
+    return (replace(first, transfer=transfer, members=members, **changes),)  # type: ignore[arg-type]
 
 
 @lru_cache(maxsize=512)

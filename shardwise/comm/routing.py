@@ -12,6 +12,7 @@ import numpy as np
 
 from shardwise.backend import buffers
 from shardwise.backend.devices import Array, device_of
+from shardwise.comm.background import finish_all
 from shardwise.comm.log import active_logs, record
 from shardwise.comm.plan import Message, Step, Transfer
 from shardwise.comm.timeline import recordings, timed
@@ -91,6 +92,7 @@ class Router:
         if not (active_logs or recordings):
             return move(), arrived
         step = self.step(nbytes)
+        finish_all()
         record(step, self._label, None)
         return timed(move, self._label, None, step) if recordings else move(), arrived
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from shardwise.comm.background import hidden_until
 from shardwise.comm.log import user_source
 from shardwise.comm.plan import Step
 
@@ -17,6 +18,8 @@ class Span(NamedTuple):
     stop: float
     step: Step | None
     """None for a kernel."""
+    hidden_until: float
+    """Before this time, the program went on with other work."""
 
 
 recordings: list[list[Span]] = []
@@ -33,7 +36,7 @@ def timed(action: Callable[[], Any], op: str, source: str | None, step: Step | N
                 spans.append(inner._replace(start=start, stop=inner.start, step=None))
             start = inner.stop
     stop = time.perf_counter()
-    span = Span(op, source or user_source(), start, stop, step)
+    span = Span(op, source or user_source(), start, stop, step, hidden_until())
     for spans in recordings:
         spans.append(span)
     return result

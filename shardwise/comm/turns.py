@@ -7,6 +7,8 @@ import threading
 import traceback
 from collections.abc import Iterable
 
+from shardwise.comm.background import caller
+
 # The workers of a pool stand in for each other, so which of them runs a task means nothing.
 _POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
 
@@ -37,7 +39,7 @@ class Turns:
         Ranks whose threads take turns in different orders do not find the same. Names and numbers of threads
         would not do: they also differ where all is well.
         """
-        me, mine = threading.current_thread(), self._mine
+        me, mine = caller(), self._mine
         if not hasattr(mine, "elders"):
             mine.elders = None if _is_pool_worker() else _started_before(me)
         if mine.elders is None:

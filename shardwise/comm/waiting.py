@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from shardwise.backend.devices import Array
+from shardwise.comm.background import caller, rested
 from shardwise.comm.diagnosis import Status, name_ranks
 from shardwise.comm.log import user_source
 from shardwise.comm.plan import Step
@@ -67,7 +68,7 @@ def tell_of_failures(world: World, peers: Collection[int], step: Step, tag: int)
 
 def status_in(step: Step) -> Status:
     doing = f"{step.kind} of {step.transfer}, on {step.transfer.source.mesh}"
-    if threading.current_thread() is not threading.main_thread():
+    if caller() is not threading.main_thread():
         doing += f", in thread {threading.current_thread().name!r}"
     return Status(doing, user_source())
 
@@ -96,7 +97,9 @@ def _wait_longer(
     started = clock()
     while not done():
         waited = clock() - started
-        if (
+        if rested():
+            pass
+        elif (
             waited < eager
             or (waited - eager) * _EAGER_BYTES_PER_SECOND * len(step.group) < step.transfer.source.nbytes
         ):

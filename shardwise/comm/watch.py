@@ -21,6 +21,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TextIO
 
 from shardwise.comm.attempts import Attempts, Notice, sending
+from shardwise.comm.background import caller
 from shardwise.comm.diagnosis import Status, all_ended, report
 from shardwise.comm.environment import JOB_VARIABLE, cancel_slurm_step
 from shardwise.comm.log import user_source
@@ -143,7 +144,7 @@ class Watch:
         self._listen(status)
         me = (self.rank, self.long_waits)
         behind = frozenset().union(*(probe.blocked for probe in self._blocked_by_me().values()))
-        in_main = threading.current_thread() is threading.main_thread() and not self.main_has_ended
+        in_main = caller() is threading.main_thread() and not self.main_has_ended
         tags = {peer: tag + (peer in self.gone_back) for peer in status.awaited}
         for peer in status.awaited:
             self._probe(peer, Probe(self.swaps[peer], tags[peer], behind | {me}, self.meetings, in_main))
@@ -239,11 +240,11 @@ class Watch:
             else:
                 unfinished.append(request)
         self._arriving = unfinished
-        for caller, told in self._callers.items():
-            if told != status and caller != self.rank:
+        for asker, told in self._callers.items():
+            if told != status and asker != self.rank:
                 flush_output()
-                self._callers[caller] = status
-                self._send(caller, _ANSWER, replace(status, caught=self.caught))
+                self._callers[asker] = status
+                self._send(asker, _ANSWER, replace(status, caught=self.caught))
 
     def _take(self, kind: int, sender: int, content: Any) -> None:
         if kind == _PROBE:

@@ -43,6 +43,8 @@ class World:
     shares_cores: bool
     """Whether this host runs more ranks than it has cores for them."""
     watch: Watch
+    local_ranks: frozenset[int] = frozenset()
+    """Those on this host."""
 
 
 _world: World | None = None
@@ -114,6 +116,7 @@ def _start(mpi: Any, comm: Any) -> World:
     mine = usable_cores()
     neighbours = sum(bool(mine & theirs) for theirs in node.allgather(mine))
     local_rank, local_size = node.rank, node.size
+    local_ranks = frozenset(node.allgather(private.rank))
     node.Free()
     watch = Watch(private.Dup(), private.size == mpi.COMM_WORLD.size)
     tell_workers(Parent(os.getpid(), private.rank, private.size, local_rank, local_size))
@@ -122,7 +125,15 @@ def _start(mpi: Any, comm: Any) -> World:
     if neighbours > 1:
         _limit_threads(max(1, len(mine) // neighbours))
     return World(
-        mpi, private, private.rank, private.size, local_rank, local_size, neighbours > len(mine), watch
+        mpi,
+        private,
+        private.rank,
+        private.size,
+        local_rank,
+        local_size,
+        neighbours > len(mine),
+        watch,
+        local_ranks,
     )
 
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from shardwise.backend import buffers
+from shardwise.comm.background import in_flight, overlapping
 from shardwise.comm.log import made_at
+from shardwise.comm.overlap import overlaps, started
 from shardwise.graph.program import Node, Program, Value
 
 
@@ -28,6 +31,7 @@ class Executor:
         self._steps = [self._step(node, ending) for node, ending in reversed(program.last_uses().items())]
         self._rest = [None] * (self._size - size)
         self._errors = {node.context.errors for node in program.nodes}
+        self._early = {node.call.transfers[0][1] for node in program.nodes if node.beside}
         used = {self._places[operand] for node in program.nodes for operand in node.operands}
         kept = used | {self._places[value] for value in program.outputs} | set(results)
         self._unread = [place for place in range(size) if place not in kept]
@@ -43,6 +47,10 @@ class Executor:
         memory += self._rest
         for place in self._unread:
             memory[place] = None
+        if self._early and any(map(overlaps, self._early)):
+            with overlapping():
+                self._run_overlapped(memory, sources)
+            return
         node = None
         try:
             if sources is None and len(self._errors) == 1 and errors in self._errors:
@@ -62,8 +70,24 @@ class Executor:
                     memory[place] = None
         except Exception as error:
             assert node is not None
-            error.add_note(f"It arose in {node.call.label}, which was called at {node.context.source}.")
+            _note(error, node)
             raise
+
+    def _run_overlapped(self, memory: list[Any], sources: Sequence[str] | None) -> None:
+        due: dict[int, list[tuple[Any, Any]]] = {}
+        for at, (node, call, fetch, spare, out, dead) in enumerate(self._steps):
+            source = sources[node.context.position] if sources else node.context.source
+            if node.beside and (in_flight or overlaps(call.transfers[0][1])):
+                token = made_at.set(source)
+                flight = started(call.transfers[0][1], partial(_noted, node, call.run, list(fetch(memory))))
+                made_at.reset(token)
+                due.setdefault(at + node.beside, []).append((out, flight))
+            else:
+                memory[out] = _noted(node, _run, node, fetch, spare, memory, source)
+            for place in dead:
+                memory[place] = None
+            for place, flight in due.pop(at, ()):
+                memory[place] = flight.finish()
 
     def _step(self, node: Node, ending: list[Value]) -> tuple[Any, ...]:
         places = [self._places[operand] for operand in node.operands]
@@ -72,6 +96,21 @@ class Executor:
         spare = [(index, places[index]) for index in reusable(node, ending)]
         out = first if node.call.has_one_output else slice(first, self._size)
         return node, node.call, _fetcher(places), spare, out, [self._places[value] for value in ending]
+
+
+def _note(error: Exception, node: Node) -> None:
+    if not any(note.startswith("It arose in") for note in getattr(error, "__notes__", ())):
+        error.add_note(f"It arose in {node.call.label}, which was called at {node.context.source}.")
+
+
+def _noted(node: Node, action: Callable[..., Any], *arguments: Any) -> Any:
+    errors: Any = dict(node.context.errors or ())
+    try:
+        with np.errstate(**errors):
+            return action(*arguments)
+    except Exception as error:
+        _note(error, node)
+        raise
 
 
 def _run(node: Node, fetch: Any, spare: list[tuple[int, int]], memory: list[Any], source: str) -> Any:

@@ -66,6 +66,8 @@ class Node:
     operands: tuple[Any, ...]
     outputs: tuple[Any, ...]
     context: Context
+    beside: int = 0
+    """How many of the next nodes may run while its transfer is in flight."""
 
     @property
     def attrs(self) -> dict[str, Any]:
@@ -102,7 +104,8 @@ class Node:
     def reading(self, renamed: dict[Value, Value]) -> Node:
         if not any(operand in renamed for operand in self.operands):
             return self
-        return Node(self.call, tuple([renamed.get(o, o) for o in self.operands]), self.outputs, self.context)
+        operands = tuple([renamed.get(operand, operand) for operand in self.operands])
+        return Node(self.call, operands, self.outputs, self.context, self.beside)
 
     def signature(self) -> Signature:
         shapes = [None if spec is None else spec.shape for spec in self.call.inputs]
@@ -174,6 +177,7 @@ class Program:
         ]
         for node in self.nodes:
             moves = [text for _, transfer in node.call.transfers for text in _described(transfer)]
+            moves += [f"beside the next {node.beside}"] * (node.beside > 0)
             lines.append(line(node, *moves))
             lines += [f"    {line(member)}" for member in node.call.members]
         return "\n".join([*lines, f"return {', '.join(listed(self.outputs))}"])

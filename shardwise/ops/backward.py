@@ -32,13 +32,20 @@ def backward(root: DistTensor, gradient: Any = None, *, retain_graph: bool = Fal
         gradient = ones(root.shape, root.mesh, root.dist_attr.reduced(), dtype=root.dtype, device=root.device)
     elif np.shape(gradient) != root.shape:
         raise ShapeError(f"a gradient of shape {np.shape(gradient)} does not fit shape {root.shape}")
+    backward_together([(root, as_tensor(gradient, root))], retain_graph)
+
+
+def backward_together(roots: list[tuple[DistTensor, DistTensor]], retain_graph: bool = False) -> None:
+    """One pass from several tensors that need a gradient, each with its own."""
     mode.local_reads.clear()
-    gradient = as_tensor(gradient, root)
-    if root._origin is not None:
-        gradient = gradient.detach()
-        gradient._origin = merged(gradient._origin, root._origin)
+    starts: list[Any] = []
+    for root, gradient in roots:
+        if root._origin is not None:
+            gradient = gradient.detach()
+            gradient._origin = merged(gradient._origin, root._origin)
+        starts.append((root._slot, gradient))
     with switched(records_grad=False):
-        _Pass(retain_graph).run(root._slot, gradient)
+        _Pass(retain_graph).run(starts)
 
 
 def gradient_of(leaf: DistTensor) -> Any:
@@ -72,15 +79,15 @@ class _Pass:
         """What has arrived for each tensor, already summed where the layouts are equal."""
         self.awaited: dict[Slot, int] = {}
 
-    def run(self, root: Slot, gradient: DistTensor) -> None:
-        outputs = self._explore(root)
-        self._deliver(root, gradient)
+    def run(self, roots: list[tuple[Slot, DistTensor]]) -> None:
+        outputs = self._explore([root for root, _ in roots])
+        for root, gradient in roots:
+            self._deliver(root, gradient)
         for node in sorted(outputs, key=attrgetter("order"), reverse=True):
             self._visit(node, outputs.pop(node))
 
-    def _explore(self, root: Slot) -> dict[TapeEntry, list[Slot]]:
+    def _explore(self, stack: list[Slot]) -> dict[TapeEntry, list[Slot]]:
         outputs: dict[TapeEntry, list[Slot]] = {}
-        stack = [root]
         while stack:
             slot = stack.pop()
             count = self.awaited[slot] = self.awaited.get(slot, 0) + 1

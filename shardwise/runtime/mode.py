@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from shardwise.comm import log
+from shardwise.comm.background import finish_all
 from shardwise.errors import UsageError
 from shardwise.runtime.interpreter import EAGER, Interpreter
 
@@ -56,11 +57,13 @@ def no_implicit_comm() -> AbstractContextManager[None]:
 def comm_log() -> Iterator[log.CommLog]:
     """Record this rank's transfers inside the `with` block."""
     mode.interpreter.cut()
+    finish_all()
     with log.comm_log() as transfers:
         try:
             yield transfers
         finally:
             mode.interpreter.cut()
+            finish_all()
 
 
 def before_change(state: Any) -> None:

@@ -8,6 +8,7 @@ from functools import reduce
 from typing import Any
 
 from shardwise.comm.attempts import Origin, merged, sending
+from shardwise.comm.background import finish_all
 from shardwise.comm.world import world
 from shardwise.errors import CommError
 from shardwise.runtime.call import Call, float_errors
@@ -32,12 +33,15 @@ def run_with_origin(
             # Any rank with a failure to tell of has had its turn.
             origin = None
     if call.ranks_with_own_data and interpreter.has_values and (call.may_raise or float_errors()[1]):
+        # An attempt is logged with the count of swaps before it.
+        finish_all()
         origin = merged(origin, world().watch.attempts.add(call.digest, call.ranks_with_own_data))
     return result, origin
 
 
 def note_failure(call: Call, error: Exception) -> None:
     if call.ranks_with_own_data and call.kernel is not None and not isinstance(error, CommError):
+        finish_all()
         world().watch.fail_attempt(call.digest, call.ranks_with_own_data, error)
 
 

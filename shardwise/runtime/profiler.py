@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,6 +44,8 @@ class ProfileRow:
     compute: float = 0.0
     transfer: float = 0.0
     waiting: float = 0.0
+    hidden: float = 0.0
+    """In transfers while other ops ran. It is no part of the block's time."""
 
 
 class Profile:
@@ -71,7 +74,7 @@ class Profile:
         events = [{"ph": "M", "name": "process_name", "pid": rank(), "args": {"name": f"rank {rank()}"}}]
         for category, op, source, start, seconds, details in self._intervals:
             name = op if category == "compute" else f"{op}: {category}"
-            place = {"pid": rank(), "tid": 0, "ts": start * 1e6, "dur": seconds * 1e6}
+            place = {"pid": rank(), "tid": int(category == "hidden"), "ts": start * 1e6, "dur": seconds * 1e6}
             events.append(
                 {"ph": "X", "name": name, "cat": category, **place, "args": {"source": source, **details}}
             )
@@ -84,11 +87,12 @@ class Profile:
         def cells(*seconds: float) -> list[str]:
             return [f"{value * 1e3:.3f}" if value else "" for value in seconds]
 
-        totals = [sum(getattr(row, part) for row in self.rows) for part in ("compute", "transfer", "waiting")]
-        lines = [[r.op, r.source, str(r.calls), *cells(r.compute, r.transfer, r.waiting)] for r in self.rows]
-        header = ("op", "source", "calls", "compute ms", "transfer ms", "waiting ms")
-        table = format_table(header, [*lines, ["total", "", "", *cells(*totals)]], right=4)
-        outside = self.seconds - sum(totals)
+        parts = ["compute", "transfer", "waiting"] + ["hidden"] * any(row.hidden for row in self.rows)
+        totals = [sum(getattr(row, part) for row in self.rows) for part in parts]
+        lines = [[r.op, r.source, str(r.calls), *cells(*attrgetter(*parts)(r))] for r in self.rows]
+        header = ("op", "source", "calls", *(f"{part} ms" for part in parts))
+        table = format_table(header, [*lines, ["total", "", "", *cells(*totals)]], right=len(parts) + 1)
+        outside = self.seconds - sum(totals[:3])
         return f"{table}\n{self.seconds * 1e3:.3f} ms in all, {outside * 1e3:.3f} ms outside ops"
 
 
@@ -128,14 +132,18 @@ def _intervals(spans: list[timeline.Span], origin: float) -> Iterator[_Interval]
             starts.append((request, turns[request], rank(), span.start - origin))
     began = {tuple(row[:3]): row[3] for row in _joined(np.array(starts).reshape(-1, 4)).numpy().tolist()}
     own = iter(starts)
-    for op, source, start, stop, step in spans:
+    for op, source, start, stop, step, hidden_until in spans:
         start, stop = start - origin, stop - origin
+        shown = min(stop, max(start, hidden_until - origin))
         if step is None:
-            yield _Interval("compute", op, source, start, stop - start, {})
+            if shown < stop or not hidden_until:
+                yield _Interval("compute", op, source, shown, stop - shown, {})
             continue
         request, turn = next(own)[:2]
-        ready = min(stop, max([start, *(began.get((request, turn, m.peer), start) for m in step.messages)]))
-        if ready > start:
-            yield _Interval("waiting", op, source, start, ready - start, {})
+        ready = min(stop, max([shown, *(began.get((request, turn, m.peer), start) for m in step.messages)]))
         details = {"kind": step.kind, "bytes_received": step.bytes_received}
+        if shown > start:
+            yield _Interval("hidden", op, source, start, shown - start, details)
+        if ready > shown:
+            yield _Interval("waiting", op, source, shown, ready - shown, {})
         yield _Interval("transfer", op, source, ready, stop - ready, details)

@@ -27,9 +27,10 @@ def test_configure_overrides_the_environment(monkeypatch):
     monkeypatch.setenv("SHARDWISE_STRICT", "True")
     monkeypatch.setenv("SHARDWISE_TIMEOUT", "inf")
     monkeypatch.setenv("SHARDWISE_WARN_AFTER", "5")
+    monkeypatch.setenv("SHARDWISE_OVERLAP", "0")
     sw.configure(warn_after=7)
     read_environment()
-    assert dataclasses.astuple(settings) == (True, 7, math.inf, 2**20)
+    assert dataclasses.astuple(settings) == (True, 7, math.inf, 2**20, False)
 
 
 @pytest.mark.parametrize(("name", "text"), [("TIMEOUT", "5m"), ("TIMEOUT", "nan"), ("STRICT", "maybe")])

@@ -8,7 +8,7 @@ import pytest
 import shardwise as sw
 from shardwise.backend import devices
 from shardwise.backend.dtypes import as_dtype
-from shardwise.comm.gpu import choice, nccl
+from shardwise.comm.gpu import choice, nccl, streams
 from shardwise.comm.world import world
 from shardwise.errors import CommError
 from shardwise.kernels.cuda import rows
@@ -27,6 +27,7 @@ def pytest_report_header():
 def _forget_the_machine():
     devices._start_cupy.cache_clear()
     nccl.load_nccl.cache_clear()
+    streams.transfer_stream.cache_clear()
     rows._records.clear()
 
 

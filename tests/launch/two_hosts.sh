@@ -1,6 +1,7 @@
 #!/bin/sh
 # Runs a command on the first of two hosts, which are namespaces joined by one virtual cable.
 # Start it under `unshare --map-root-user --net --uts --pid --fork --mount-proc`, in an empty folder.
+# LINK_RATE, such as 1gbit, slows the cable.
 set -e
 ip link set lo up
 hostname 10.77.0.1
@@ -18,6 +19,11 @@ ip address add 10.77.0.1/24 dev cable0
 ip link set cable0 up
 nsenter --target $second --net sh -c \
     'ip link set lo up; ip address add 10.77.0.2/24 dev cable1; ip link set cable1 up'
+if [ -n "${LINK_RATE-}" ]; then
+    slow="root tbf rate $LINK_RATE burst 256kb latency 50ms"
+    tc qdisc add dev cable0 $slow
+    nsenter --target $second --net tc qdisc add dev cable1 $slow
+fi
 # The kernel can take a second to report the carrier, and MPI passes over a device without one.
 until ip link show cable0 | grep -q 'state UP' &&
     nsenter --target $second --net ip link show cable1 | grep -q 'state UP'; do sleep 0.05; done

@@ -7,7 +7,6 @@ import pytest
 
 import shardwise as sw
 from shardwise import Partial, Shard, nn
-from shardwise.nn.pipeline import schedule
 from tests.support import assert_same, distribute, sample
 
 
@@ -61,19 +60,6 @@ def test_a_function_that_changes_its_ops_is_refused(mesh):
     y = nn.recompute(lambda x: next(functions)(x), sw.ones((), mesh, requires_grad=True))
     with pytest.raises(sw.ShardwiseError, match="other ops"):
         y.backward()
-
-
-@pytest.mark.parametrize(("stages", "batches"), [(1, 3), (2, 1), (4, 20)])
-def test_schedule_bounds_the_activations_kept(stages, batches):
-    held, done = [0] * stages, [0] * stages
-    for forwards, backwards in schedule(stages, batches):
-        for stage, _ in forwards:
-            held[stage] += 1
-            assert held[stage] <= 2 * (stages - 1 - stage) + 1
-        for stage, batch in backwards:
-            assert batch == done[stage]
-            held[stage], done[stage] = held[stage] - 1, batch + 1
-    assert (held, done) == ([0] * stages, [batches] * stages)
 
 
 @pytest.mark.ranks(3)

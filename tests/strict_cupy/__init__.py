@@ -45,6 +45,30 @@ class Event:
         self.done = not gpu.is_stalled
 
 
+class Stream:
+    """Work runs at once on any stream. `gpu.order` notes which stream was made to wait for which."""
+
+    def __init__(self, non_blocking=False):
+        self.ptr = id(self)
+
+    def __enter__(self):
+        gpu.streams.append(self)
+
+    def __exit__(self, *_):
+        assert gpu.streams.pop() is self
+
+    def record(self):
+        event = Event()
+        event.stream = self
+        return event
+
+    def wait_event(self, event):
+        gpu.order.append((self.ptr, event.stream.ptr))
+
+    def synchronize(self):
+        gpu.synchronize()
+
+
 def _device_count():
     if not gpu.count:
         raise CUDARuntimeError("cudaErrorNoDevice: no CUDA-capable device is detected")
@@ -82,7 +106,8 @@ def _modules():
             elif callable(member) and not isinstance(member, type):
                 member = arrays.function(f"{owner}.{name}", member)
             module(owner, **{name: member})
-    stream = types.SimpleNamespace(ptr=nccl.STREAM, synchronize=lambda: gpu.synchronize())
+    stream = Stream()
+    stream.ptr = nccl.STREAM
     module("cupy", ndarray=arrays.ndarray, ufunc=arrays.ufunc, RawModule=emulator.RawModule)
     module("cupyx", errstate=_errstate)
     module(
@@ -91,7 +116,8 @@ def _modules():
         Event=Event,
         nccl=nccl,
         cublas=cublas,
-        get_current_stream=lambda: stream,
+        Stream=Stream,
+        get_current_stream=lambda: gpu.streams[-1] if gpu.streams else stream,
         get_cublas_handle=lambda: cublas.HANDLE,
         alloc_pinned_memory=lambda size: bytearray(b"\xff" * (size + 7)),
     )

@@ -98,7 +98,8 @@ class NcclCommunicator:
         gpu.calls["abort"] += 1
 
     def _enter(self, name, stream):
-        assert stream == STREAM, "not on the compute stream"
+        assert stream == (gpu.streams[-1].ptr if gpu.streams else STREAM), "not on the current stream"
+        gpu.order.append((name, stream))
         gpu.calls[name] += 1
         gpu.busy = True
 

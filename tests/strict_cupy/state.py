@@ -25,6 +25,10 @@ class Gpu:
         self.calls = collections.Counter()
         """Of hand-written kernels, cuBLAS and NCCL, by name."""
         self.linalg_raises = False
+        self.streams = []
+        """Those that were entered."""
+        self.order = []
+        """Each wait of one stream for another, and each call of NCCL's with its stream."""
 
     @property
     def number(self):

@@ -1,4 +1,4 @@
-"""Device arrays over NCCL, on the compute stream: the host never waits for the GPU.
+"""Device arrays over NCCL, on the current stream: the host never waits for the GPU.
 
 NCCL hangs or returns garbage when ranks disagree. So before each call the hosts swap empty MPI messages,
 whose tags hold a digest of the request, and a disagreement is reported as it is on the CPU.

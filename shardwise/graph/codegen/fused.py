@@ -15,7 +15,9 @@ from shardwise.backend import buffers
 from shardwise.backend.devices import module_for
 from shardwise.backend.dtypes import identity
 from shardwise.comm import timeline
+from shardwise.comm.background import overlapping
 from shardwise.comm.execute import Route
+from shardwise.comm.overlap import overlaps, started
 from shardwise.comm.plan import plan_transfer
 from shardwise.comm.world import rank
 from shardwise.graph.codegen import cuda, llvm, native
@@ -32,6 +34,8 @@ from shardwise.runtime.call import Call
 # All regions advance together through slabs of this many points, so that edges find their lines in the cache.
 _SLAB_POINTS = 2**15
 _EDGE_SHARE = 16
+# A smaller interior is computed in less time than another thread takes to wake.
+HIDES_HALOS_FROM_POINTS = 2**19
 
 _loop_op = internal_op("loop", print)
 
@@ -74,16 +78,27 @@ class LoopCall(Call):
             plan = self._plans[key] = _Plan(self, key[1:], donated)
         results = [blocks[make] if type(make) is int else make() for make in plan.results]
         words = [*blocks, *results, plan.zeros, plan.zeros]
+        stages = plan.stages
         if self._exchange is not None:
-            words[-1] = self._exchange.route.run(self._exchange.packed(blocks), self.label)
-        for compute in plan.stages:
+            route, packed = self._exchange.route, self._exchange.packed(blocks)
+            if plan.hides_halos and overlaps(transfer := self.transfers[0][1]):
+                with overlapping():
+                    flight = started(transfer, partial(route.run, packed, self.label))
+                    self._compute_stages(stages[:1], words)
+                    words[-1], stages = flight.finish(), stages[1:]
+            else:
+                words[-1] = route.run(packed, self.label)
+        self._compute_stages(stages, words)
+        for at, finish in plan.finishes:
+            results[at] = finish(results[at])
+        return results[0] if self.has_one_output else results
+
+    def _compute_stages(self, stages: list[Any], words: list[Any]) -> None:
+        for compute in stages:
             if timeline.recordings:
                 timeline.timed(partial(compute, words), self.label, None)
             else:
                 compute(words)
-        for at, finish in plan.finishes:
-            results[at] = finish(results[at])
-        return results[0] if self.has_one_output else results
 
 
 class _HaloExchange:
@@ -150,6 +165,7 @@ class _Plan:
         stages = [
             [loop for loop, late in zip(loops, needs_halos, strict=True) if late == when] for when in (0, 1)
         ]
+        self.hides_halos = sum(_points(region.box) for region, _ in stages[0]) >= HIDES_HALOS_FROM_POINTS
         if self._device == "cpu":
             self.stages = [_on_host(stage, group, self._order[:1]) for stage in stages if stage]
         else:

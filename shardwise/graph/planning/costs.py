@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from functools import lru_cache
 
 from shardwise.backend.dtypes import working_dtype
+from shardwise.comm.bundles import packs
 from shardwise.comm.log import CommEvent, Estimate
 from shardwise.comm.plan import Step, plan_transfer
 from shardwise.comm.routing import Router, is_ragged
@@ -88,7 +89,11 @@ def peak_bytes(program: Program, rank: int, replaced: dict[Value, TensorSpec]) -
         buffer.users = 1 + (value not in replaced)
     strided: set[Value] = set()
     held = peak = sum(buffer.nbytes for buffer in homes.values())
-    for node, ending in reversed(program.last_uses().items()):
+    in_flight: deque[tuple[int, int, int]] = deque()
+    for at, (node, ending) in enumerate(reversed(program.last_uses().items())):
+        while in_flight and in_flight[0][0] < at:
+            held -= in_flight.popleft()[1]
+        before = held
         spare = [node.operands[index] for index in reusable(node, ending)]
         spare = [value for value in spare if homes[value].users == 1 and value not in strided]
         view = _view_kind(node, rank, strided)
@@ -104,10 +109,16 @@ def peak_bytes(program: Program, rank: int, replaced: dict[Value, TensorSpec]) -
                 homes[value] = _Buffer(nbytes)
                 held += nbytes
             homes[value].users += 1
-        peak = max(peak, held + _scratch_bytes(node.call, rank))
+        made, scratch = held - before, _scratch_bytes(node.call, rank)
+        peak = max(peak, held + scratch + max((running for *_, running in in_flight), default=0))
         for value in ending:
             homes[value].users -= 1
             held -= 0 if homes[value].users else homes[value].nbytes
+        if node.beside:
+            # A transfer holds its operands until it has run, and then its results. One runs at a time.
+            freed = before + made - held
+            in_flight.append((at + node.beside, max(freed - made, 0), min(freed, made) + scratch))
+            held += in_flight[-1][1]
     return peak
 
 
@@ -129,6 +140,8 @@ def _scratch_bytes(call: Call, rank: int) -> int:
     for step in steps(call, rank):
         made = math.prod(step.shape or ()) * step.transfer.source.dtype.itemsize
         ranks = len(step.group)
+        if step.members and packs(step):
+            scratch += made * (ranks if step.kind == "reduce_scatter" else 1)
         if step.kind in ("reduce_scatter", "all_reduce"):
             # The terms of all other ranks arrive together, and one lands in the result.
             scratch += (ranks - 2) * (made if step.kind == "reduce_scatter" else made // ranks)
