@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -79,3 +80,14 @@ def assert_same(actual, expected, tolerance=None):
     tolerance = tolerance or {2: 2e-2, 4: 2e-5}.get(expected.real.itemsize, 1e-10)
     wide = np.complex128 if expected.dtype.kind == "c" else np.float64
     np.testing.assert_allclose(value.astype(wide), expected.astype(wide), rtol=tolerance, atol=tolerance)
+
+
+def peak_of(action):
+    """The most bytes that a second call holds at once."""
+    action()
+    sw.release_memory()
+    tracemalloc.start()
+    action()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak

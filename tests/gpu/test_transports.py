@@ -50,6 +50,16 @@ def test_other_meshes_and_other_ranks(transport):
         assert_same(distribute(whole, source).to("cuda").reshard(target.placements, mesh=target.mesh), whole)
 
 
+@pytest.mark.ranks(2)
+def test_routed_rows(transport, mesh):
+    whole, ids = sample((7, 3)), np.array([6, 6, 0, 5, 4])
+    table, split = (sw.shard_tensor(array, mesh, [Shard(0)], device="cuda") for array in (whole, ids))
+    assert_same(table[split].to("cpu"), whole[ids])
+    assert_same(np.median(table).to("cpu"), np.median(whole))
+    with pytest.raises(IndexError, match="id 7 is out of range"):
+        sw.embedding(split + 1, table)
+
+
 @pytest.mark.ranks(2, 3)
 def test_every_dtype_reduces_as_numpy_does(transport, mesh):
     dtypes = [*map(np.dtype, "?bBhHiIlLefdFD"), *[sw.bfloat16] * (devices.cupy_major_version() >= 14)]

@@ -5,7 +5,7 @@ import pytest
 
 import shardwise as sw
 from shardwise import Shard
-from tests.support import assert_same, sample
+from tests.support import assert_same, sample, slow
 
 pytestmark = pytest.mark.ranks(4)
 TOKENS, WIDTH = 512, 64
@@ -48,7 +48,7 @@ def test_the_balancing_loss_is_one_for_an_indifferent_router_and_more_for_a_bias
     assert float(layer.balancing_loss(np.tile(9 * X[:1], (8, 1)))) > 2
 
 
-@pytest.mark.parametrize("how", ["compiled", "fully sharded", "recomputed"])
+@pytest.mark.parametrize("how", ["compiled", slow("fully sharded"), slow("recomputed")])
 def test_training_matches_one_rank(mesh, how):
     results = []
     for is_spread in (False, True):

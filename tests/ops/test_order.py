@@ -9,7 +9,7 @@ from shardwise.errors import FallbackWarning
 from shardwise.kernels.reference import order
 from shardwise.ops import fallback
 from shardwise.ops.indexing import topk
-from tests.support import assert_same, sample
+from tests.support import assert_same, peak_of, sample, slow
 
 pytestmark = pytest.mark.filterwarnings("error::shardwise.errors.FallbackWarning")
 on_ranks = pytest.mark.ranks(3)
@@ -29,7 +29,7 @@ VECTORS = {
 }
 each_vector = pytest.mark.parametrize("a", VECTORS.values(), ids=VECTORS)
 METHODS = (
-    "linear lower higher nearest midpoint inverted_cdf averaged_inverted_cdf closest_observation "
+    "lower higher nearest midpoint inverted_cdf averaged_inverted_cdf closest_observation "
     "interpolated_inverted_cdf hazen weibull median_unbiased normal_unbiased"
 )
 
@@ -63,6 +63,14 @@ def test_a_sort_is_stable_and_sends_each_element_at_most_once(a):
 
 
 @on_ranks
+@pytest.mark.parametrize("name", ["random", "reversed", "zipf"])
+def test_no_rank_holds_much_more_than_its_share(name):
+    x = split(VECTORS[name])
+    for function, shares in [(np.sort, 2.5), (np.argsort, 6), (np.median, 1.5)]:
+        assert peak_of(lambda function=function: function(x)) < shares * x.nbytes / 3
+
+
+@on_ranks
 def test_columns_too_few_to_share_are_sorted_in_place():
     a = sample((1000, 1, 2)).astype(sw.bfloat16)
     a[::7] = np.nan
@@ -73,6 +81,7 @@ def test_columns_too_few_to_share_are_sorted_in_place():
     assert np.sort(split(np.zeros(0))).shape == (0,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lengths", [(40_000, 1), (0, 20_000, 20_001), (9000,) * 5, (3, 40_000, 0, 2)])
 def test_the_compiled_merge_is_stable_and_puts_nan_last(lengths):
     rng = np.random.default_rng(0)
@@ -110,7 +119,7 @@ def test_a_median_is_exact_and_moves_only_samples(name):
 
 
 @on_ranks
-@pytest.mark.parametrize("method", METHODS.split())
+@pytest.mark.parametrize("method", ["linear", *map(slow, METHODS.split())])
 def test_quantiles_by_every_method(method):
     a, q = sample((40, 3), np.float32), np.array([[0, 0.01, 0.0625, 0.25], [0.5, 0.5125, 0.99, 1]])
     gaps = np.where(a > 0.5, np.nan, a)
@@ -164,6 +173,7 @@ def test_unique(a):
             assert_equal(part, expected)
 
 
+@pytest.mark.slow
 @on_ranks
 def test_unique_sends_no_repeats_and_takes_rows():
     with sw.comm_log() as log:
@@ -178,6 +188,7 @@ def test_unique_sends_no_repeats_and_takes_rows():
             assert_equal(part, expected)
 
 
+@pytest.mark.slow
 @on_ranks
 @each_vector
 def test_searching_a_split_vector_for_split_values(a):
@@ -203,7 +214,7 @@ def test_isin_keeps_large_integers_apart():
 
 @on_ranks
 @pytest.mark.parametrize("name", [name for name in VECTORS if name != "complex"])
-@pytest.mark.parametrize("sorts", [False, True])
+@pytest.mark.parametrize("sorts", [False, slow(True)])
 def test_topk_breaks_ties_by_index(name, sorts, monkeypatch):
     a = VECTORS[name][:600]
     k = min(100 if sorts else 5, len(a))

@@ -1,14 +1,12 @@
 """Look-ups and scatters that go to the rows' owners: values, bytes, memory and bad ids."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard
 from shardwise.ops.indexing import gather
-from tests.support import all_layouts, assert_same, distribute, sample, slow, world_meshes
+from tests.support import all_layouts, assert_same, distribute, peak_of, sample, slow, world_meshes
 
 pytestmark = pytest.mark.ranks(4)
 ROWS, WIDTH = 20_000, 32
@@ -30,16 +28,6 @@ def crossing(ids):
     asked = [np.unique(part) * 4 // ROWS for part in np.array_split(ids, 4)]
     mine = asked.pop(sw.rank())
     return (mine != sw.rank()).sum(), sum((owners == sw.rank()).sum() for owners in asked)
-
-
-def peak_of(action):
-    action()
-    sw.release_memory()
-    tracemalloc.start()
-    action()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
 
 
 @pytest.mark.parametrize("kind", ["even", "zipf"])
@@ -142,6 +130,7 @@ def test_scatters_combine_before_they_send(mesh):
     assert log.bytes_received == crossing(ids)[1] * 2 + 3 * 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ufunc", "dtype", "values"),
     [

@@ -67,6 +67,16 @@ def picked(block: Array, places: tuple[Array, ...]) -> Array:
     return block.take(places[0], 0, found, "clip")
 
 
+def put_rows(table: Array, places: Array, rows: Array) -> None:
+    """table[places] = rows, for C-contiguous rows of the table's dtype."""
+    if not isinstance(table, np.ndarray) or not table.flags.c_contiguous or not rows.size:
+        table[places] = rows
+        return
+    # NumPy copies a row sooner if it takes it for one element.
+    row = np.dtype((np.void, rows[0].nbytes))
+    table.view(row).put(places, rows.view(row), "clip")
+
+
 def _stretches(count: int, width: int) -> list[slice]:
     length = max(_PICKED_AT_ONCE // max(width, 1), 1)
     return [slice(start, start + length) for start in range(0, count, length)]

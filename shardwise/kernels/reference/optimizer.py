@@ -11,8 +11,12 @@ import numpy as np
 
 from shardwise.backend import buffers
 from shardwise.backend.devices import Array, array_module
-from shardwise.kernels.reference.grouping import picked
+from shardwise.kernels.reference.grouping import picked, put_rows
 from shardwise.kernels.registry import accelerated
+from shardwise.layout import box_slices, parts
+
+# So many elements of each table stay in a processor's cache between being picked and being put back.
+_UPDATED_AT_ONCE = 2**16
 
 
 @accelerated
@@ -72,10 +76,12 @@ def update_rows(
     first: int,
 ) -> None:
     """`update` for the rows `ids`, which do not repeat and lie in a block that starts at row `first`."""
-    local = ids - first
     tables = (param, *state)
-    chosen = [None if table is None else picked(table, (local,)) for table in tables]
-    update(chosen[0], grad, numbers, *chosen[1:], rule=rule)
-    for table, rows in zip(tables, chosen, strict=True):
-        if table is not None:
-            table[local] = rows
+    count = -(-grad.size // _UPDATED_AT_ONCE) if isinstance(param, np.ndarray) else 1
+    for some in box_slices(parts(len(ids), count)):
+        local = ids[some] - first
+        chosen = [None if table is None else picked(table, (local,)) for table in tables]
+        update(chosen[0], grad[some], numbers, *chosen[1:], rule=rule)
+        for table, rows in zip(tables, chosen, strict=True):
+            if table is not None:
+                put_rows(table, local, rows)

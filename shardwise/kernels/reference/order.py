@@ -34,6 +34,11 @@ def argsort(x: Array, axis: int = -1, kind: str | None = "stable") -> Array:
     return comparable(x).argsort(axis, **_kind(x, kind))
 
 
+def at(lanes: Array, positions: Array) -> Array:
+    """Each row at its own positions."""
+    return lanes[array_module(lanes).arange(len(lanes))[:, None], positions]
+
+
 @accelerated
 def merge(runs: Array, lengths: Sequence[int], kind: str | None) -> Array:
     """Sort a vector, which the caller gives up, of sorted runs with these lengths."""
@@ -46,15 +51,15 @@ def extremes(lanes: Array, k: int, largest: bool) -> Array:
     xp, lanes, length = array_module(lanes), comparable(lanes), lanes.shape[1]
     if xp is np and 0 < 8 * k < length:
         kept = _unordered_extremes(lanes, k, largest)
-        return np.take_along_axis(kept, extremes(np.take_along_axis(lanes, kept, 1), k, largest), 1)
+        return at(kept, extremes(at(lanes, kept), k, largest))
     if not largest:
         return argsort(lanes)[:, :k]
     return length - 1 - argsort(lanes[:, ::-1])[:, ::-1][:, :k]
 
 
 def _unordered_extremes(lanes: np.ndarray, k: int, largest: bool) -> np.ndarray:
-    at = lanes.shape[1] - k if largest else k - 1
-    last = np.partition(lanes, at)[:, at, None]
+    kth = lanes.shape[1] - k if largest else k - 1
+    last = np.partition(lanes, kth)[:, kth, None]
     is_nan, last_is_nan = lanes != lanes, last != last
     kept = (lanes > last) | (is_nan > last_is_nan) if largest else (lanes < last) | (is_nan < last_is_nan)
     rows, columns = np.nonzero((lanes == last) | (is_nan & last_is_nan))

@@ -77,12 +77,20 @@ def _routing(x: TensorSpec, *, layout: Any, axis: int, kind: Any, indices: bool 
     return Routing([attr], [attr], attr.dims_mapping[axis], expected)
 
 
-def _spans(lanes: Array, axis: int, site: Site) -> tuple[list[list[slice]], list[range]]:
-    """For each sorted lane, the elements that go to each rank; and each rank's part of the axis."""
-    held = [site.inputs[0].box(peer)[axis] for peer in site.router.group]
+def _held(site: Site, axis: int) -> list[range]:
+    return [site.inputs[0].box(peer)[axis] for peer in site.router.group]
+
+
+def _sent(site: Site, axis: int, lanes: Array, *beside: Array) -> list[tuple[list[Array], list[int]]]:
+    """For each sorted lane, the runs that make up this rank's part of it, and their lengths."""
+    held, dtype = _held(site, axis), site.inputs[0].dtype
     wanted = np.tile([part.start for part in held[1:]], (len(lanes), 1))
     cuts = Selection(site.router, lanes, list(map(len, held)), wanted).cuts
-    return [spans_of(row) for row in np.diff(cuts, prepend=0, append=lanes.shape[1]).tolist()], held
+    counts = np.diff(cuts, prepend=0, append=lanes.shape[1]).tolist()
+    return [
+        site.router.send([lane.astype(dtype, copy=False), *others], spans_of(row))
+        for row, lane, *others in zip(counts, lanes, *beside, strict=True)
+    ]
 
 
 def _routed_gradient(g: DistTensor, _: Any, x: DistTensor, axis: int, kind: Any) -> tuple[Any]:
@@ -93,15 +101,14 @@ def _routed_gradient(g: DistTensor, _: Any, x: DistTensor, axis: int, kind: Any)
 def _stacked(rows: list[Array], model: Array, axis: int, site: Site) -> Array:
     if not rows:
         return buffers.empty_like(model, site.shape, site.outputs[0].dtype)
-    return from_lanes(rows[0] if len(rows) == 1 else array_module(model).stack(rows), site.shape, axis)
+    lanes = rows[0] if len(rows) == 1 else array_module(model).stack(rows)
+    return from_lanes(lanes.astype(site.outputs[0].dtype, copy=False), site.shape, axis)
 
 
 @declare("routed_sort", _signature, routing=_routing, dtype=like_first, gradient=_routed_gradient, saves=(0,))
 def _routed_sort(x: Array, *, axis: int, kind: str | None, site: Site) -> Array:
-    lanes, rows = order.sort(as_lanes(x, (axis,)), kind=kind), []
-    for lane, spans in zip(lanes, _spans(lanes, axis, site)[0], strict=True):
-        (runs,), lengths = site.router.send([lane.astype(x.dtype, copy=False)], spans)
-        rows.append(order.merge(order.comparable(runs), lengths, kind).astype(x.dtype, copy=False))
+    arrived = _sent(site, axis, order.sort(as_lanes(x, (axis,)), kind=kind))
+    rows = [order.merge(order.comparable(runs), lengths, kind) for (runs,), lengths in arrived]
     return _stacked(rows, x, axis, site)
 
 
@@ -112,15 +119,11 @@ def _routed_sort(x: Array, *, axis: int, kind: str | None, site: Site) -> Array:
     dtype=_index_dtype,
 )
 def _routed_argsort(x: Array, *, axis: int, kind: str | None, site: Site) -> Array:
-    xp, lanes, rows = array_module(x), order.comparable(as_lanes(x, (axis,))), []
-    positions = order.argsort(lanes)
-    lanes = xp.take_along_axis(lanes, positions, 1) if lanes.size else lanes
-    cuts, held = _spans(lanes, axis, site)
-    narrow = key_dtype(max(map(len, held)))
-    for lane, places, spans in zip(lanes, positions, cuts, strict=True):
-        (runs, places), lengths = site.router.send(
-            [lane.astype(x.dtype, copy=False), places.astype(narrow)], spans
-        )
+    held, rows = _held(site, axis), []
+    lanes = as_lanes(x, (axis,))
+    positions = order.argsort(lanes).astype(key_dtype(max(map(len, held))))
+    arrived = _sent(site, axis, order.comparable(order.at(lanes, positions)), positions)
+    for (runs, places), lengths in arrived:
         places = places.astype(np.intp)
         for span, part in zip(spans_of(lengths), held, strict=True):
             places[span] += part.start

@@ -9,7 +9,7 @@ import numpy as np
 from shardwise.backend.devices import Array, array_module
 from shardwise.errors import ArgumentError, DTypeError
 from shardwise.kernels.reference.grouping import zeros_like
-from shardwise.kernels.reference.order import extremes
+from shardwise.kernels.reference.order import at, extremes
 from shardwise.layout import Shape, TensorSpec, normalize_axis, resized
 from shardwise.ops.indexing.owners import key_dtype
 from shardwise.ops.indexing.sorting import argsort, as_lanes, from_lanes
@@ -47,10 +47,6 @@ def _gradient(g: Any, out: Any, x: TensorSpec, axis: int, **_: Any) -> tuple[Any
     return (_spread(g[0], out[1], layout=x.attr, shape=x.shape, axis=axis),)
 
 
-def _at(lanes: Array, positions: Array) -> Array:
-    return lanes[array_module(lanes).arange(len(lanes))[:, None], positions]
-
-
 @declare(
     "topk",
     _signature,
@@ -62,13 +58,13 @@ def _at(lanes: Array, positions: Array) -> Array:
 def _topk(x: Array, *, axis: int, k: int, largest: bool, site: Site) -> tuple[Array, Array]:
     lanes, whole = as_lanes(x, (axis,)), site.inputs[0]
     positions = extremes(lanes, min(k, lanes.shape[1]), largest)
-    values = _at(lanes, positions)
+    values = at(lanes, positions)
     if site.router.size > 1:
         counts = [min(k, len(whole.box(peer)[axis])) for peer in site.router.group]
         positions = (positions + site.input_boxes[0][axis].start).astype(key_dtype(whole.shape[axis]))
         (values, positions), _ = site.router.gather([values.T, positions.T], counts)
         best = extremes(values.T, k, largest)
-        values, positions = _at(values.T, best), _at(positions.T, best)
+        values, positions = at(values.T, best), at(positions.T, best)
     return from_lanes(values, site.shape, axis), from_lanes(positions.astype(np.intp), site.shape, axis)
 
 
