@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 import shardwise as sw
-from benchmarks import timing
 from benchmarks.slow_link import PEERS
 from benchmarks.timing import Trial, comm, race
 
@@ -90,7 +89,6 @@ def main() -> None:
     path, pattern, optimizer, *peers = sys.argv[1:]
     # A host's threads share its one core.
     os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[comm.rank]])
-    timing.WORK_SECONDS = 3.0
     results = []
     for work in (work for work in PEERS if re.search(pattern, work)):
         is_sharded = work == "fully sharded"
