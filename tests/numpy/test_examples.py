@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import shardwise as sw
-from shardwise.examples import cavity_flow
+import shardwise.numpy as snp
+from shardwise.examples import cavity_flow, table_analysis
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -41,3 +42,25 @@ def test_the_steady_vortex_is_the_known_one():
     stream, _, _ = cavity_flow.simulate(33, 100, 1500)
     # The usual benchmark value for Re = 100, which comes from a finer grid.
     assert stream.min() == pytest.approx(-0.1034, rel=0.04)
+
+
+@pytest.mark.ranks(3)
+def test_the_analysis_is_numpys(split_from, tmp_path, capsys):
+    split_from(4096)
+    snp.save(tmp_path / "table", table_analysis.made_up_table(900, 6, 3))
+    for arguments in (["--rows", "2000"], [str(tmp_path / "table.npy"), "--groups", "3"]):
+        table_analysis.main(arguments)
+        printed = capsys.readouterr().out
+        under_numpy(table_analysis)["main"](arguments)
+        assert printed == capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        table_analysis.main([str(tmp_path / "missing.npy")])
+    assert "cannot read" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(4)
+def test_the_analysis_receives_under_two_percent_of_its_table():
+    with sw.comm_log() as log:
+        table_analysis.main([])
+    assert log.bytes_received < 0.02 * 400_000 * 16 * 8
