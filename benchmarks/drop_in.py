@@ -34,7 +34,7 @@ WORKS = {
 
 
 def _trial(make: Callable, work: Callable) -> Trial:
-    return Trial(partial(work, make(works.poisson_source(SIDE))), lambda result: result.numpy())
+    return Trial(partial(work, make(works.normal(SIDE, SIDE).astype(float))), lambda result: result.numpy())
 
 
 def _contender(make: Callable) -> Contender:
