@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import shardwise as sw
+from shardwise.runtime.registry import HANDLERS
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -23,6 +24,12 @@ def test_examples_run_and_print_what_the_page_shows(page, capsys):
         elif sw.rank() == 0:
             assert printed == block
     assert "sw" in names
+
+
+def test_most_of_numpys_functions_have_a_rule():
+    functions = runpy.run_path(str(DOCS / "list_functions.py"))["dispatchable"]()
+    assert {"sum", "zeros", "linalg.lstsq", "fft.rfft"} <= set(functions)
+    assert sum(function in HANDLERS for function in functions.values()) >= 240
 
 
 def test_the_table_of_functions_is_current():

@@ -50,6 +50,7 @@ CALLS = {
     "shifts": lambda x: labelled(x).diff("time").shift(time=2).cumsum("time"),
     "calculus": lambda x: labelled(x).differentiate("time").integrate("time"),
     "weighted": lambda x: labelled(x).weighted(labelled(x) ** 2).mean("time"),
+    "median": lambda x: with_gaps(x).median("time"),
     "dot": lambda x: xr.dot(labelled(x), labelled(x), dim="time"),
     "corr": lambda x: xr.corr(labelled(x), labelled(x) ** 2, "time"),
 }

@@ -48,6 +48,9 @@ ROWS = [
     row("place", written(lambda x, v: np.place(x, x > 0, v)), real(3, 2), real(2)),
     row("fill_diagonal", written(np.fill_diagonal), real(3, 4), real(2)),
     row("flat indices", lambda i: np.ravel_multi_index(np.unravel_index(i, (2, 5)), (3, 7)), integers(5)),
+    row("sets", lambda x, y: (np.setxor1d(x, y), np.setdiff1d(x, y)), integers(7), integers(4)),
+    row("lexsort", lambda x, y: np.lexsort((x, y)), integers(7), integers(7, high=2)),
+    row("repeat by counts", np.repeat, real(5), integers(5, high=3)),
     row("select", lambda x, y: np.select([x > 1, y < 0], [x, y], 3), real(5), real(2, 5)),
     row("choose", lambda i, x: np.choose(i, [x, 2, -x]), integers(5, high=3), real(5)),
     row("digitize", np.digitize, real(5, 3), KNOTS, layouts=None),
@@ -57,7 +60,7 @@ ROWS = [
     row("view", lambda x: (x.view("i2"), x.view("u8"), x.byteswap()), integers(3, 4, dtype="i4"), layouts=6),
     row("spacing", lambda a, b: (np.linspace(a, b, 3), np.geomspace(a, b, 3)), positive(3), positive()),
     row("polynomials", lambda p, x: np.polyval(np.polyint(np.polyder(p)), x), real(3), real(5)),
-    row("polyfit", lambda x, y: np.polyfit(x, y, 1), real(6), real(6, seed=1)),
+    row("polyfit", lambda x, y: np.polyfit(x, y, 1), real(6), real(6, seed=1), layouts=4),
     row("cov", lambda x, w: (np.cov(x.T, aweights=w), np.corrcoef(x.T)), real(5, 2), positive(5)),
     row(
         "histogram2d",

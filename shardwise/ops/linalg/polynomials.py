@@ -122,6 +122,8 @@ def polyfit(
         return coefficients
     if cov != "unscaled" and len(x) <= count:
         raise ArgumentError(f"polyfit needs more than {count} points to scale the covariance")
-    spread = np.linalg.inv(powers.T @ powers) / np.outer(scale, scale)
+    spread = np.linalg.inv(moved(powers.T @ powers, DistAttr.replicated(x.mesh, 2), "polyfit")) / np.outer(
+        scale, scale
+    )
     variance = 1 if cov == "unscaled" else residuals / (len(x) - count)
     return coefficients, (spread if y.ndim == 1 else spread[..., None]) * variance

@@ -8,6 +8,7 @@ import numpy as np
 
 from shardwise.backend.devices import Array, device_of, to_device
 from shardwise.errors import UsageError
+from shardwise.layout import DistAttr
 from shardwise.ops.composing import NoRule, composes, needs_gradient, read, tensors
 from shardwise.ops.elementwise.ufuncs import astype
 from shardwise.ops.linalg import factorizations
@@ -20,7 +21,7 @@ from shardwise.ops.linalg.factorizations import (
 from shardwise.ops.linalg.qr import is_tall_and_sharded, tall_skinny
 from shardwise.ops.released import as_released
 from shardwise.ops.whole_axes import never_silently_gathered
-from shardwise.runtime.moves import moved, reduced
+from shardwise.runtime.moves import moved
 from shardwise.runtime.registry import implements
 
 # NumPy keeps its named tuples in a private module.
@@ -103,7 +104,10 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> Any:
     (m, n), eps = a.shape, np.finfo(float).eps
     rcond = eps * max(m, n) if rcond is None else float(rcond) if 0 < rcond < 1 else eps / 2
     q, r = np.linalg.qr(a) if m > n else (None, a)
-    s, target = svdvals(r), b if q is None else reduced(adjoint(q) @ b, "lstsq")
+    s, target = svdvals(r), b
+    if q is not None:
+        target = adjoint(q) @ b
+        target = moved(target, DistAttr(a.mesh, [(), *target.dist_attr.dims_mapping[1:]]), "lstsq")
     rank = (s > rcond * s[0]).sum(dtype=np.intc)
     is_unique = read(rank, "lstsq") == n
     x: Any = np.linalg.solve(r, target) if is_unique else pinv(r, rcond) @ target

@@ -28,19 +28,15 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
         raise NoRule
     if counts.shape not in ((), (1,), (length,)):
         raise ShapeError(f"repeat: counts of shape {counts.shape} do not fit an axis of length {length}")
-    lowest = np.min(
-        read(counts.min(initial=counts.max(initial=0)) if counts.size != 1 else repeats, "repeat")
-    )
+    counts = counts if counts is repeats else np.asarray(repeats)
+    lowest, total = (int(read(x, "repeat")) for x in (counts.min(initial=0), counts.sum()))
     if lowest < 0:
         raise ArgumentError(f"repeat: a count cannot be negative, but one is {lowest}")
     if counts.size == 1:
-        copies = np.broadcast_to(
-            np.expand_dims(a, axis + 1), lengths_with(a.shape, axis, length, int(lowest))
-        )
-        return copies.reshape(lengths_with(a.shape, axis, length * int(lowest)))
-    ends = counts.cumsum(dtype=np.intp)
-    places = indices_along(a, axis, int(read(counts.sum(), "repeat")))
-    return np.take(a, np.digitize(places, ends), axis)
+        copies = np.broadcast_to(np.expand_dims(a, axis + 1), lengths_with(a.shape, axis, length, total))
+        return copies.reshape(lengths_with(a.shape, axis, length * total))
+    ends, places = counts.cumsum(dtype=np.intp), indices_along(a, axis, total)
+    return np.take(a, np.searchsorted(ends, places, side="right"), axis)
 
 
 def _tiled(a: Any, count: int, axis: int) -> Any:
