@@ -40,7 +40,7 @@ def swapped(array, swaps):
 @pytest.mark.ranks(3, 4)
 @pytest.mark.parametrize(
     ("left", "right"),
-    [((5, 9), (9, 7)), ((2, 2), (2, 7)), slow((2, 3, 9), (9, 7)), slow((2, 7, 9), (2, 9, 5))],
+    [((5, 9), (9, 7)), slow((2, 9), (9, 2)), slow((2, 3, 9), (9, 7)), slow((2, 7, 9), (2, 9, 5))],
 )
 def test_a_product_and_its_gradients_in_any_layouts(small_rings, left, right):
     x, y, g = sample(left), sample(right, seed=1), sample((*left[:-1], right[-1]), seed=2)

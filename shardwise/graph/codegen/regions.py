@@ -18,7 +18,7 @@ from shardwise.graph.codegen.expressions import (
     plain_index,
 )
 from shardwise.graph.codegen.group import Group, narrowed
-from shardwise.graph.program import Number, Value
+from shardwise.graph.program import Value
 from shardwise.layout import Box
 
 
@@ -73,13 +73,14 @@ class Region:
                 expression, index = expression.source, expression.source_index(index)
             else:
                 expression = definitions[expression.operand]
-        is_load = type(expression) is Read and type(expression.operand) is not Number
-        key = (expression.operand if is_load else expression, index)  # type: ignore[union-attr]
+        source = expression.operand if isinstance(expression, Read) else expression
+        is_load = type(source) is Value
+        key = (source if is_load else expression, index)
         if key in self._known:
             return self._known[key]
         dtype = expression.dtype
         if is_load:
-            found = self._load(dtype, self._find(self._inputs[expression.operand], index), index)
+            found = self._load(dtype, self._find(self._inputs[source], index), index)
         elif type(expression) is Read:
             found = self._add(Term("number", dtype, (), self._group.operands.index(expression.operand)))
         elif type(expression) is Constant:
