@@ -9,12 +9,15 @@ import pytest
 
 import shardwise as sw
 from shardwise.comm.gpu.stalls import StallWatch
+from shardwise.comm.gpu.streams import transfer_stream
 from shardwise.examples.gpt2 import GPT2
 from shardwise.examples.language import train_step
 from shardwise.examples.llama import Llama
+from shardwise.graph.passes import schedule
 from shardwise.kernels.cuda import launch
 from shardwise.launch.doctor import check_gpus
 from tests.gpu.test_training import TOKENS, compiled_trainer, trainer
+from tests.graph.test_overlap import gather_beside
 from tests.launch.jobs import eventually
 from tests.op_table.harness import all_rows
 from tests.real_cupy import driver
@@ -119,6 +122,15 @@ def test_transfers_and_a_split_training_step(mesh):
         assert (type(x.local), x.local.shape) == (cupy.ndarray, x.to("cpu").local.shape)
     for shape, options in [((3, 1), {"fully_sharded": True}), ((1, 3), {"sequence_parallel": True})]:
         assert train_step(*trainer(GPT2, "cuda", shape, **options), TOKENS).device == "cuda"
+
+
+@pytest.mark.ranks(3)
+def test_a_transfer_on_a_stream_of_its_own(mesh, monkeypatch):
+    monkeypatch.setattr(schedule, "OVERLAPPED_FROM_WORK", 1)
+    x, y = (sw.ones((4, 4), mesh, [p], device="cuda") for p in (sw.Shard(0), sw.Replicate()))
+    transfer_stream.cache_clear()
+    assert sw.compile(gather_beside)(x, y)[1].local.shape == (4, 4)
+    assert transfer_stream.cache_info().currsize == 1
 
 
 def test_the_watch_on_nccls_stream_sees_events_arrive():
