@@ -69,7 +69,7 @@ class Region:
     def _term(self, expression: Any, index: Index) -> int:
         definitions = self._group.definitions
         while type(expression) is View or (type(expression) is Read and expression.operand in definitions):
-            if type(expression) is View:
+            if isinstance(expression, View):
                 expression, index = expression.source, expression.source_index(index)
             else:
                 expression = definitions[expression.operand]
