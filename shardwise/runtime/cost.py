@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from shardwise.layout import Shape, TensorSpec
 from shardwise.rules import Signature
@@ -29,7 +29,7 @@ class Cost:
         """The tensors whose whole blocks are read or written."""
         return (*inputs, *outputs)
 
-    def scratch_elements(self, inputs: Sequence[Shape], specs: Specs) -> int:
+    def scratch_elements(self, inputs: Sequence[Shape], specs: Specs, attrs: dict[str, Any]) -> int:
         """What the kernel holds only while it runs, in the dtype that it computes in."""
         return 0
 

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.soak import footprint, rounds
 from shardwise.comm import mpi_transport
-from shardwise.runtime import dispatch
+from shardwise.runtime import cache, dispatch
 
 
 def function_caches():
@@ -21,6 +21,7 @@ def function_caches():
 def test_nothing_but_bounded_caches_grows_with_new_shapes(monkeypatch):
     monkeypatch.setattr(dispatch, "CACHED_CALLS", 32)
     monkeypatch.setattr(dispatch, "_calls", {})
+    monkeypatch.setattr(cache, "CACHED_RESULTS", 1)
     monkeypatch.setattr(mpi_transport, "DIRECT_GROUP_LIMIT", 1)
     monkeypatch.setattr(mpi_transport, "COMMUNICATOR_LIMIT", 4)
     monkeypatch.setattr(mpi_transport.mpi_transport(), "communicators", {})

@@ -135,7 +135,7 @@ def _scratch_bytes(call: Call, rank: int) -> int:
     """What a call holds only while it runs."""
     scratch = 0
     if rank in call.output.mesh:
-        elements = call.op.cost.scratch_elements(_local_shapes(call.ready, rank), call.ready)
+        elements = call.op.cost.scratch_elements(_local_shapes(call.ready, rank), call.ready, call.attrs)
         scratch = elements * working_dtype(call.output.dtype).itemsize
     for step in steps(call, rank):
         made = math.prod(step.shape or ()) * step.transfer.source.dtype.itemsize

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from shardwise.kernels.reference.attention import BAND_QUERIES
 from shardwise.layout import Shape
@@ -27,10 +28,12 @@ class Scoring(Cost):
         queries, keys = inputs[:2]
         return 2 * self.products * math.prod(queries) * keys[-2]
 
-    def scratch_elements(self, inputs: Sequence[Shape], specs: Specs) -> int:
+    def scratch_elements(self, inputs: Sequence[Shape], specs: Specs, attrs: dict[str, Any]) -> int:
         (batch, heads, length, size), keys, first = inputs[0], inputs[1], specs[0]
         assert first is not None
-        band = batch * heads * (min(length, BAND_QUERIES) if self.is_banded else length) * keys[-2]
+        # A balanced ring sees a piece's keys in two halves.
+        seen = keys[-2] // 2 if attrs.get("is_mirrored") else keys[-2]
+        band = batch * heads * (min(length, BAND_QUERIES) if self.is_banded else length) * seen
         if not self.is_banded:
             return self.bands * band
         plain = self.bands * band + 2 * math.prod(keys) * (length > BAND_QUERIES)
