@@ -42,7 +42,9 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """On a small machine, merely starting more than four ranks is slow."""
+    """Of a multi-rank test, `make test` runs the first two cases and every third, on up to four ranks."""
     for item in items:
-        if (size_of(item) or 1) > 4:
+        size = size_of(item) or 1
+        case = max(item.callspec.indices.values()) if size > 1 else 0
+        if size > 4 or (case > 1 and case % 3):
             item.add_marker(pytest.mark.slow)

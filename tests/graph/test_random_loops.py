@@ -72,6 +72,7 @@ def exact_step(rng, shape):
         "x - y.max(some, keepdims=True)",
         "(x + y).min(axis, keepdims=True) * 2",
         "np.argmax(x * y, axis, keepdims=True) + 1",
+        "x - (x > y).sum() * y",
         "(x > y).sum(some, keepdims=True) + x",
         "(x[:, None] - y[None]).max(1)",
     ]
@@ -118,7 +119,8 @@ def test_random_loops_equal_numpy(seeds, monkeypatch):
 
 def check(seed, device="cpu"):
     rng = random.Random(seed)
-    shape, mesh = rng.choice(SHAPES), world_meshes()[-1 - seed % len(world_meshes())]
+    meshes = [*world_meshes()[::-1], sw.init_mesh((-1, 1))]
+    shape, mesh = rng.choice(SHAPES), meshes[seed % len(meshes)]
     inputs = [sample(shape, rng.choice(DTYPES), seed + at) for at in range(2)]
     steps, expected = random_program(rng, inputs)
     returned = [at for at in range(2, len(expected)) if rng.random() < 0.3 or at >= len(expected) - 2]

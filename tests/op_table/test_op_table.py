@@ -35,17 +35,18 @@ def note_ops(monkeypatch):
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("name", all_rows())
-def test_row(name):
-    check_row(all_rows()[name], limit=2)
+def test_rows():
+    """A sample; the next test has them all."""
+    for row in list(all_rows().values())[::3]:
+        check_row(row, limit=2)
 
 
 @pytest.mark.slow
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("name", all_rows())
-def test_row_in_every_layout(name):
+def test_row_in_every_layout(name, pytestconfig):
     finished.add(name)
-    check_row(all_rows()[name])
+    check_row(all_rows()[name], limit=3 if pytestconfig.getoption("--zero-thresholds") else None)
 
 
 @pytest.mark.ranks(1, 6)

@@ -23,10 +23,10 @@ from shardwise.graph.codegen.expressions import (
     plain_index,
 )
 from shardwise.graph.program import Node, Number, Value
-from shardwise.layout import Shape, normalize_axes, resized
+from shardwise.layout import Shape, TensorSpec, normalize_axes, resized
 from shardwise.ops.shape.slicing import along, whole
 
-VIEWS = frozenset({"slice", "transpose", "broadcast_to", "spread", "reshape", "full"})
+VIEWS = frozenset({"slice", "transpose", "broadcast_to", "spread", "reshape", "reshard", "full"})
 _HIGHEST_DIFFERENCE = 4
 _MOST_PIECES = 16
 
@@ -43,7 +43,7 @@ def lowered(node: Node) -> Expression | None:
     if lower is None or not call.op.is_built_in or not call.has_one_output or call.may_raise:
         return None
     specs = [spec for spec in call.inputs if spec]
-    if any(spec.attr.partial or spec.gathered for spec in specs):
+    if any(_is_unreduced(spec) or spec.gathered for spec in specs):
         return None
     if not all(spec.size and spec.dtype.char in "?bBhHiIlLqQfd" for spec in (*specs, call.output)):
         return None
@@ -51,7 +51,21 @@ def lowered(node: Node) -> Expression | None:
         expression = lower(node, **call.attrs)
     except _Unfit:
         return None
-    return expression if type(expression) is Reduce or not call.output.attr.partial else None
+    return expression if type(expression) is Reduce or not _is_unreduced(call.output) else None
+
+
+def _is_unreduced(spec: TensorSpec) -> bool:
+    """Over a mesh dim of one rank, a partial value is the whole."""
+    return spec.mesh.count(spec.attr.partial) > 1
+
+
+def _relabelled(node: Node, **_: Any) -> Expression:
+    """A reshard that changes only mesh dims of one rank."""
+    _require(type(node.operands[0]) is Value)
+    old, new = node.operands[0].spec.attr, node.output.spec.attr
+    cuts = [[[d for d in dims if a.mesh.shape[d] > 1] for dims in a.dims_mapping] for a in (old, new)]
+    _require(old.mesh is new.mesh and cuts[0] == cuts[1])
+    return _converted(node)
 
 
 def _require(condition: Any) -> None:
@@ -277,6 +291,7 @@ _LOWERINGS: dict[str, Callable[..., Expression]] = {
     "add_n": _add_n,
     "relu": _relu,
     "relu_grad": _relu_gradient,
+    "reshard": _relabelled,
     "slice": _slice,
     "transpose": _transpose,
     "reshape": _reshape,
