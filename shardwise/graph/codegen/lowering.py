@@ -64,7 +64,7 @@ def _relabelled(node: Node, **_: Any) -> Expression:
     _require(type(node.operands[0]) is Value)
     old, new = node.operands[0].spec.attr, node.output.spec.attr
     cuts = [[[d for d in dims if a.mesh.shape[d] > 1] for dims in a.dims_mapping] for a in (old, new)]
-    _require(old.mesh is new.mesh and cuts[0] == cuts[1])
+    _require(old.mesh == new.mesh and cuts[0] == cuts[1])
     return _converted(node)
 
 
