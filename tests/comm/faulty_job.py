@@ -111,6 +111,7 @@ def waits_in_a_ring():
 
 
 def is_busy():
+    sw.init()  # MPI may take longer to start than the short timeout allows
     sw.configure(warn_after=0.4, timeout=1)
     if sw.rank() == 1:
         time.sleep(600)
