@@ -85,6 +85,22 @@ def test_powers_of_a_number(dtype):
             assert_alike(found, x**power, f"x ** {power}", 4)
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_remainders_keep_numpys_bits_beside_whole_quotients(dtype):
+    rng = np.random.default_rng(0)
+    y = (rng.standard_normal(30_000) * 10.0 ** rng.integers(-6, 6, 30_000)).astype(dtype)
+    # In order of size, since one quotient that is too large sends its whole vector to the C library.
+    times = np.logspace(-1, np.finfo(dtype).precision + 2, len(y)).round() * rng.choice([-1, 1], len(y))
+    x = (y * times).astype(dtype)
+    x = np.nextafter(x, x * rng.choice([0, 1, 2], len(x)).astype(dtype))
+
+    def divided(x, y):
+        return [x % y, x // y, np.fmod(x, y), x % 0.1]
+
+    for at, pair in enumerate(zip(in_a_loop(divided, x, y), divided(x, y), strict=True)):
+        assert_alike(*pair, f"result {at}")
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_casts_and_numbers(dtype):
     def converted(x):

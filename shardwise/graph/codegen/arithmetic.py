@@ -86,6 +86,22 @@ def _floored(a: Expression, b: Expression) -> tuple[Expression, Expression]:
     return apply("select", is_zero, 0, quotient), apply("select", is_short, apply("add", rest, b), rest)
 
 
+def _floored_floats(a: Expression, b: Expression) -> tuple[Expression, Expression]:
+    """The same for floats, from C's exact remainder, which has the sign of `a`."""
+    rest, ratio = apply("rem", a, b), apply("div", a, b)
+    has_rest = apply("ne", rest, 0)
+    is_short = apply("and", has_rest, apply("xor", apply("lt", b, 0), apply("lt", rest, 0)))
+    near = apply("sub", apply("div", apply("sub", a, rest), b), cast(is_short, a.dtype))
+    below = apply("floor", near)
+    quotient = apply("select", apply("lt", 0.5, apply("sub", near, below)), apply("add", below, 1), below)
+    quotient = apply("select", apply("eq", near, 0), apply("copysign", 0, ratio), quotient)
+    rest = apply("select", is_short, apply("add", rest, b), rest)
+    return (
+        apply("select", apply("eq", b, 0), ratio, quotient),
+        apply("select", has_rest, rest, apply("copysign", 0, b)),
+    )
+
+
 def _shift(name: str) -> Callable[..., Expression]:
     def shift(a: Expression, b: Expression) -> Expression:
         bits = 8 * a.dtype.itemsize
@@ -146,6 +162,9 @@ _UFUNCS: dict[str, dict[str, Any]] = {
         "ndtr": _normal_distribution,
         "expit": lambda x: apply("div", 1, apply("add", 1, apply("exp", apply("neg", x)))),
         "divide": _primitive("div"),
+        "floor_divide": lambda a, b: _floored_floats(a, b)[0],
+        "remainder": lambda a, b: _floored_floats(a, b)[1],
+        "fmod": _primitive("rem"),
         "negative": _primitive("neg"),
         "reciprocal": lambda x: apply("div", 1, x),
         "isnan": _is_nan,

@@ -63,6 +63,8 @@ class _Cuda(Printer):
         if name in ("add", "sub", "mul", "shl") and dtype.kind != "f":
             # Only unsigned integers may wrap around in C.
             texts = [f"(unsigned {'long long' if dtype.itemsize == 8 else 'int'}){text}" for text in texts]
+        if name == "rem" and dtype.kind == "f":
+            name = "fmod"
         if name in _OPERATORS:
             return self._new(dtype, f" {_OPERATORS[name]} ".join(texts))
         function = f"{'fabs' if name == 'abs' else name}{'f' * (dtype.itemsize == 4)}({', '.join(texts)})"

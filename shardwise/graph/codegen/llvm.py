@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ _SIGNED = {"div": "sdiv", "rem": "srem", "shr": "ashr", "lt": "icmp slt", "le": 
 _UNSIGNED = {"div": "udiv", "rem": "urem", "shr": "lshr", "lt": "icmp ult", "le": "icmp ule"}
 _INTRINSICS = {
     "abs": "fabs",
-    **{name: name for name in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
+    **{name: name for name in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign", "fma")},
 }
 _HIGHEST_POWER = 4
 # NumPy's C interface fixes where an array keeps the address of its data: right after the object's header.
@@ -101,6 +102,8 @@ class _Llvm(Printer):
             made = self._call(kind, function, *map(self._typed, arguments))
         elif name == "pow" and arguments[1].name in self.numbers:
             made = self._power(*arguments)
+        elif name == "rem" and dtype.kind == "f":
+            made = self._remainder(*arguments)
         elif name in LIBRARY.values():
             made = self._from_library(name, dtype, arguments)
         else:
@@ -135,20 +138,38 @@ class _Llvm(Printer):
             part = f"<{width} x {_element(dtype)}>"
         return pieces[0]
 
+    def _in_dtype(self, dtype: np.dtype, name: str, *arguments: Register | float) -> Register:
+        given = [a if isinstance(a, Register) else self.constant(a, dtype) for a in arguments]
+        return self.apply(name, BOOL if name in ("lt", "le", "eq", "ne", "and") else dtype, *given)
+
+    def _change_if(self, cell: Register, condition: str, change: Callable[[Register], Register]) -> None:
+        lines, label = self.inside(Scope(), lambda: self.write(cell, change(self.read(cell)))), self.fresh()
+        self._branch(condition, label, lines)
+        self.emit(f"br label %{label}.end", f"{label}.end:")
+
+    def _remainder(self, x: Register, y: Register) -> str:
+        """C's fmod. One fused product gives it exactly while the quotient is exact; else the library does."""
+        do = partial(self._in_dtype, x.dtype)
+        a, b = do("abs", x), do("abs", y)
+        quotient = do("trunc", do("div", a, b))
+        rest = do("fma", do("neg", quotient), b, a)
+        # The division may have rounded up to a whole number.
+        result = self.cell(do("copysign", do("select", do("lt", rest, 0), do("add", rest, b), rest), x))
+        is_exact = do("and", do("lt", quotient, 2.0 ** np.finfo(x.dtype).nmant), do("lt", b, np.inf))
+        all_exact = self._call("i1", f"llvm.vector.reduce.and.v{self.width}i1", self._typed(is_exact))
+        self._change_if(
+            result,
+            self._new(f"xor i1 {all_exact}, 1"),
+            lambda _: Register(self._new(f"frem {self._typed(x)}, {y.name}"), x.dtype),
+        )
+        return self.read(result).name
+
     def _power(self, x: Register, y: Register) -> str:
         """By products and a root if the exponent is a small multiple of a half, which is far faster."""
+        do = partial(self._in_dtype, x.dtype)
 
-        def do(name: str, *arguments: Register | float) -> Register:
-            given = [a if isinstance(a, Register) else self.constant(a, x.dtype) for a in arguments]
-            return self.apply(name, BOOL if name in ("lt", "le", "eq", "ne", "and") else x.dtype, *given)
-
-        def only_if(condition: Register, body: Callable[[Register], Register]) -> None:
-            lines, label = (
-                self.inside(Scope(), lambda: self.write(result, body(self.read(result)))),
-                self.fresh(),
-            )
-            self._branch(self._new(f"extractelement {self._typed(condition)}, i32 0"), label, lines)
-            self.emit(f"br label %{label}.end", f"{label}.end:")
+        def only_if(condition: Register, change: Callable[[Register], Register]) -> None:
+            self._change_if(result, self._new(f"extractelement {self._typed(condition)}, i32 0"), change)
 
         def by_products(_: Register) -> Register:
             has_half = do("ne", size, do("floor", size))

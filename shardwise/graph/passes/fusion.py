@@ -46,6 +46,7 @@ _MOST_REPEATS = 6
 # A result much larger than all that it comes from is worth more.
 _CHEAP_IF_LARGE = 200
 _WORK = {"slice": 3, "assemble": 3, "diff": 8, "divide": 3, "sqrt": 3, **dict.fromkeys(LIBRARY, 20)}
+_WORK |= {"remainder": 8, "fmod": 8, "floor_divide": 12}
 _FEWEST_ROWS = 64
 
 
@@ -88,6 +89,7 @@ def _is_worth_it(group: Group) -> bool:
 class _Grouping:
     def __init__(self, program: Program) -> None:
         self.groups: list[Group] = []
+        self._given = set(program.inputs)
         self._expressions = {node: e for node in program.nodes if (e := _fusable(node, program.is_agreed))}
         computed = {node.output for node in self._expressions if node.name not in VIEWS}
         for node in program.nodes:
@@ -171,7 +173,8 @@ class _Grouping:
     def _holds_inputs_long(self, node: Node, uses: list[_Use]) -> bool:
         """A running total that was put off to its last reader would keep all of its terms alive."""
         size, last = node.output.spec.size, max(use.group.position for use in uses)
-        if len({value for value in node.inputs if value.spec.size >= size}) < 2 or self._is_large(node):
+        terms = {value for value in node.inputs if value.spec.size >= size} - self._given
+        if len(terms) < 2 or self._is_large(node):
             return False
         recent = self.groups[-_MOST_ROOTS:]
         return sum(group.position < last and 2 * group.frame.size >= size for group in recent) > 1

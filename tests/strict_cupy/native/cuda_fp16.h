@@ -43,7 +43,7 @@ MATH(exp) MATH(exp2) MATH(expm1) MATH(log) MATH(log2) MATH(log10) MATH(log1p) MA
 MATH(sin) MATH(cos) MATH(tan) MATH(sinh) MATH(cosh) MATH(tanh) MATH(erf) MATH(erfc)
 MATH(asin) MATH(acos) MATH(atan) MATH(asinh) MATH(acosh) MATH(atanh)
 MATH(fabs) MATH(floor) MATH(ceil) MATH(trunc) MATH(rint)
-MATH2(pow) MATH2(atan2) MATH2(hypot) MATH2(copysign)
+MATH2(pow) MATH2(atan2) MATH2(hypot) MATH2(copysign) MATH2(fmod)
 
 // A parameter's type, in the code that emulator.py gives to arguments.
 template <class T> constexpr int kind_of() {
