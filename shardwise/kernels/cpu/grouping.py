@@ -9,7 +9,10 @@ import numpy as np
 from shardwise.backend.devices import Array
 from shardwise.kernels.cpu.jit import compiled
 from shardwise.kernels.cpu.operands import are_single, flat
-from shardwise.kernels.cpu.simd import WIDTH, load, store
+from shardwise.kernels.cpu.simd import WIDTH, load, prefetch, store
+
+# The processor cannot guess which rows come next.
+_ROWS_AHEAD = 12
 
 
 @compiled
@@ -17,7 +20,10 @@ def _add_picked(total: Array, places: Array, source: Array, picks: Array, weight
     for index in range(len(places)):
         row, term = total[places[index]], source[picks[index]]
         weight = weights[index] if len(weights) else np.float32(1)
+        later = min(index + _ROWS_AHEAD, len(places) - 1)
         for at in range(0, len(row), WIDTH):
+            prefetch(total[places[later]], at)
+            prefetch(source[picks[later]], at)
             store(row, at, load(row, at, 0) + weight * load(term, at, 0))
 
 
