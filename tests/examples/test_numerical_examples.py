@@ -31,7 +31,7 @@ def test_solve_sharded(shape):
 
 @pytest.mark.ranks(3)
 def test_an_iteration_moves_two_rows_and_two_numbers(mesh):
-    source = sw.shard_tensor(sample((400, 50)), mesh, [Shard(0)])
+    source = sw.shard_tensor(sample((60, 50)), mesh, [Shard(0)])
     with sw.comm_log() as log:
         conjugate_gradient.solve(source, max_iterations=10)
     assert log.counts["all_reduce"] == 1 + 2 * 10

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -58,7 +58,8 @@ class _Use(NamedTuple):
 
 
 def fuse_loops(program: Program) -> Program:
-    if not program.may_fuse or all(node.output.spec.size < FUSED_FROM_ELEMENTS for node in program.nodes):
+    is_small = all(node.output.spec.size < FUSED_FROM_ELEMENTS for node in program.nodes)
+    if not program.may_fuse or (is_small and _exchanges(program.nodes) < 2):
         return program
     alike = defaultdict(list)
     for group in filter(_is_worth_it, _Grouping(program).groups):
@@ -78,12 +79,16 @@ def _loop(group: Group) -> Node:
     return Node(LoopCall(group), tuple(group.operands), outputs, group.roots[0].context)
 
 
+def _exchanges(nodes: Iterable[Node]) -> int:
+    return sum(bool(node.call.op.exchange and node.call.cost) for node in nodes)
+
+
 def _is_worth_it(group: Group) -> bool:
-    """Whether it saves a pass over a large tensor."""
+    """Whether it saves a pass over a large tensor, or an exchange."""
     sizes = [max(value.spec.size for value in (*node.inputs, node.output)) for node in group.members]
     copying = [node.name not in VIEWS or node.name == "full" or node.call.cost > 0 for node in group.members]
     passes = sum(copies and size >= FUSED_FROM_ELEMENTS for size, copies in zip(sizes, copying, strict=True))
-    return passes > 1 and group.frame.size > 1 and bool(group.operands)
+    return max(passes, _exchanges(group.members)) > 1 and group.frame.size > 1 and bool(group.operands)
 
 
 class _Grouping:
