@@ -222,15 +222,10 @@ def _reshard_call(given: TensorSpec, layout: DistAttr, cause: str) -> Call:
     return _operand_reshard.make_call([given], layout, {"cause": cause})
 
 
-def moved_operands(call: Call) -> list[tuple[int, Transfer]]:
-    """The transfers that are reshards of their own in a program, so that passes see them."""
-    return [] if call.op.name == "reshard" or call.op.exchange else list(call.transfers)
-
-
 def expand(call: Call, operands: Sequence[Any], context: Context) -> list[Node]:
     """The nodes of a call: a reshard for each operand that moves, and then the op."""
     nodes, operands = [], list(operands)
-    for index, transfer in moved_operands(call) if call.transfers else ():
+    for index, transfer in call.moved_operands:
         given = call.inputs[index]
         assert given is not None
         nodes.append(reshard_node(operands[index], given, transfer.target, call.label, context))

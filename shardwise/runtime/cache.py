@@ -27,13 +27,20 @@ def frozen(value: Any) -> Any:
     if kind is tuple or kind is list:
         key: Any = [kind]
         for item in value:
-            key.append(item if type(item) in _EXACT else frozen(item))
+            if type(item) in _EXACT:
+                key.append(item)
+            elif (
+                type(item) is slice
+                and type(start := item.start) in _EXACT
+                and type(stop := item.stop) in _EXACT
+                and type(step := item.step) in _EXACT
+            ):
+                key += slice, start, stop, step
+            else:
+                key.append(frozen(item))
         return tuple(key)
     if kind is slice:
-        start, stop, step = value.start, value.stop, value.step
-        if type(start) in _EXACT and type(stop) in _EXACT and type(step) in _EXACT:
-            return slice, start, stop, step
-        return slice, frozen([start, stop, step])
+        return slice, frozen([value.start, value.stop, value.step])
     if isinstance(value, np.generic):
         return kind, value.tobytes()
     if kind is bool or kind is float or kind is complex:

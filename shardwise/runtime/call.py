@@ -130,8 +130,10 @@ class Call:
         """Whether it cannot be put off: the kernel can refuse its data, or their sizes depend on them."""
         self.safe_ints = _safe_ints(inputs, outputs)
         """The Python integers that the kernel is sure to take; None if it gets none that it could refuse."""
-        self.may_cut = bool(self.cost or self.may_raise or self.safe_ints)
-        """Whether a recorder must look at it before it puts it off."""
+        self.may_refuse = bool(self.may_raise or self.safe_ints)
+        """Its data or its numbers. If so, a recorder must look at it before it puts it off."""
+        self.moved_operands = () if op.name == "reshard" or op.exchange else transfers
+        """The transfers that are reshards of their own in a program, so that passes see them."""
         self.donatable: tuple[int, ...] = op.overwrites
         """The inputs whose memory an output can take."""
         if op.takes_out and getattr(self.output, "nbytes", 0) >= OVERWRITTEN_FROM_BYTES:

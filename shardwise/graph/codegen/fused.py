@@ -178,6 +178,7 @@ class _Plan:
         shape = tuple(1 if axis in reduced else len(part) for axis, part in enumerate(self._box))
         stored = tuple(shape[axis] for axis in self._order)
         back = [self._order.index(axis) for axis in range(len(shape))]
+        is_permuted = back != sorted(back)
         if reduction:
             own, neutral = spec.local_shape(rank()), identity(reduction, dtype)
             fresh = buffers.allocator((self._shares, *stored), dtype, self._device)
@@ -189,7 +190,8 @@ class _Plan:
 
             def finish(block: Any) -> Any:
                 block = getattr(block, reduction)(axis=0, keepdims=True) if self._shares > 1 else block
-                return block.reshape(stored).transpose(back).reshape(own).astype(spec.dtype, copy=False)
+                block = block.reshape(stored).transpose(back) if is_permuted else block
+                return block.reshape(own) if dtype == spec.dtype else block.reshape(own).astype(spec.dtype)
 
             self.results.append(totals)
             self.finishes.append((at, finish))
@@ -198,7 +200,7 @@ class _Plan:
             self.results.append(donor)
         else:
             self.results.append(buffers.allocator(stored, dtype, self._device))
-            if back != sorted(back):
+            if is_permuted:
                 self.finishes.append((at, lambda block: block.transpose(back)))
         strides = tuple(_strides(stored, dtype)[place] for place in back)
         box = tuple(range(1) if axis in reduced else part for axis, part in enumerate(self._box))

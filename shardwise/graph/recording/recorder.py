@@ -13,7 +13,6 @@ from shardwise.comm.settings import settings
 from shardwise.comm.timeline import recordings
 from shardwise.comm.world import rank
 from shardwise.graph.passes.fusion import MOST_STRUCTURES
-from shardwise.graph.program import moved_operands
 from shardwise.graph.recording.agreement import agreed_results
 from shardwise.graph.recording.segment import Build, Prefix
 from shardwise.layout import TensorSpec
@@ -97,7 +96,8 @@ class Recorder(Interpreter):
             return EAGER.run(call, operands, blocks, donate)
         with self._lock:
             if (
-                call.may_cut
+                call.may_refuse
+                or (call.cost and call.group != self._segment.group)
                 or len(self._segment.memory) > PENDING_VALUES
                 or FLOAT_ERRORS.get(None) is not self._errstate
                 or len(self._draw_logs) != self._recomputing
@@ -129,11 +129,16 @@ class Recorder(Interpreter):
             segment.sources.append(user_source())
         if call.transfers:
             segment.origin = merged(segment.origin, sending.get())
-            for index, _ in moved_operands(call):
+            for index, _ in call.moved_operands:
                 blocks[index] = self._pending()
-        if call.has_one_output:
-            return self._pending()
-        return [self._pending() for _ in call.outputs]
+        if not call.has_one_output:
+            return [self._pending() for _ in call.outputs]
+        # As _pending, whose call would add a tenth to a small op.
+        pending = Pending()
+        pending.segment, pending.block, pending.place = segment, NOT_YET, len(memory)
+        memory.append(None)
+        segment.results.append(ref(pending))
+        return pending
 
     def _pending(self) -> Pending:
         pending = Pending()
