@@ -56,11 +56,12 @@ TARGETS = [
 ]
 
 
-def check_values(results: list[dict]) -> None:
+def check_values(results: list[dict], tolerance: float = 1e-3) -> None:
     first: dict[str, dict] = {}
     for result in (result for result in results if result["values"]):
         reference = first.setdefault(result["work"], result)
-        if not np.allclose(result["values"], reference["values"], rtol=0, atol=1e-3 * reference["values"][0]):
+        allowed = tolerance * reference["values"][0]
+        if not np.allclose(result["values"], reference["values"], rtol=0, atol=allowed):
             sys.exit(
                 f"{result['work']}: {result['contender']} computes {result['values']}, "
                 f"but {reference['contender']} computes {reference['values']}"
@@ -141,7 +142,7 @@ def draw(results: list[dict], path: Path) -> None:
     shown = list(dict.fromkeys(names))
     figure = Figure(figsize=(7.5, 0.34 * len(shown) + 1.2), layout="constrained")
     axes = figure.subplots()
-    for peer, marker in {"DTensor": "o", "JAX": "s", "by hand": "^", "floor": "x"}.items():
+    for peer, marker in {"DTensor": "o", "JAX": "s", "by hand": "^", "floor": "x", "NumPy": "+"}.items():
         ratios = [
             ratio(samples, w, peer, "compiled" if w in PROGRAMS else "shardwise") or np.nan for w in shown
         ]
@@ -154,5 +155,5 @@ def draw(results: list[dict], path: Path) -> None:
     axes.set_yticks(range(len(shown)), shown)
     axes.invert_yaxis()
     axes.grid(alpha=0.3)
-    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    figure.legend(loc="outside upper center", ncols=5, frameon=False)
     figure.savefig(path, dpi=110)
