@@ -191,7 +191,7 @@ class _Plan:
             def finish(block: Any) -> Any:
                 block = getattr(block, reduction)(axis=0, keepdims=True) if self._shares > 1 else block
                 block = block.reshape(stored).transpose(back) if is_permuted else block
-                return block.reshape(own) if dtype == spec.dtype else block.reshape(own).astype(spec.dtype)
+                return block.reshape(own).astype(spec.dtype, copy=False)
 
             self.results.append(totals)
             self.finishes.append((at, finish))

@@ -45,8 +45,12 @@ _CHEAP = 10
 _MOST_REPEATS = 6
 # A result much larger than all that it comes from is worth more.
 _CHEAP_IF_LARGE = 200
-_WORK = {"slice": 3, "assemble": 3, "diff": 8, "divide": 3, "sqrt": 3, **dict.fromkeys(LIBRARY, 20)}
-_WORK |= {"remainder": 8, "fmod": 8, "floor_divide": 12}
+_WORK = {
+    **dict.fromkeys(("slice", "assemble", "divide", "sqrt"), 3),
+    **dict.fromkeys(("diff", "remainder", "fmod"), 8),
+    "floor_divide": 12,
+    **dict.fromkeys(LIBRARY, 20),
+}
 _FEWEST_ROWS = 64
 
 

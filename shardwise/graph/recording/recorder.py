@@ -131,14 +131,9 @@ class Recorder(Interpreter):
             segment.origin = merged(segment.origin, sending.get())
             for index, _ in call.moved_operands:
                 blocks[index] = self._pending()
-        if not call.has_one_output:
-            return [self._pending() for _ in call.outputs]
-        # As _pending, whose call would add a tenth to a small op.
-        pending = Pending()
-        pending.segment, pending.block, pending.place = segment, NOT_YET, len(memory)
-        memory.append(None)
-        segment.results.append(ref(pending))
-        return pending
+        if call.has_one_output:
+            return self._pending()
+        return [self._pending() for _ in call.outputs]
 
     def _pending(self) -> Pending:
         pending = Pending()
