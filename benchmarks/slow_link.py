@@ -47,8 +47,9 @@ def table(pattern: str = "", optimizer: str = "AdamW", with_torch: bool = True) 
     results = measure(pattern, optimizer, with_torch)
     if results is None:
         return "The slow link is skipped: it needs unshare, nsenter, ip, tc and the right to use them."
-    # AdamW's first step is the gradient's sign, which rounding flips where the gradient is near zero.
-    report.check_values(results, tolerance=2e-2)
+    report.check_values([result for result in results if result["contender"] not in PEERS.values()])
+    # AdamW's first step is the gradient's sign, which torch's rounding flips where the gradient is near zero.
+    report.check_values(results, tolerance=1e-2)
     seconds = {(result["work"], result["contender"]): result["seconds"] for result in results}
     lines = ["| over 1 Gbit/s | contender | step | times our arithmetic | target |", "| --- " * 5 + "|"]
     for (work, name), samples in seconds.items():
