@@ -11,7 +11,7 @@ import pytest
 
 import shardwise as sw
 from benchmarks import programs
-from shardwise import Shard
+from shardwise import Partial, Shard
 from shardwise.graph.codegen import native
 from shardwise.graph.passes import fusion
 from shardwise.graph.recording import recorder
@@ -50,6 +50,29 @@ def test_a_halo_that_is_wider_than_the_shards(mesh, rows):
     u, step = sample((rows, 6000)), sw.compile(far)
     np.testing.assert_array_equal(step(by_blocks(u, mesh)).numpy(), far(u))
     assert len(loops(step)) == 1
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("rows", [3, 7])
+def test_a_small_stencil_with_remainders_takes_one_exchange(mesh, rows):
+    def wrapped(u):
+        return (np.roll(u, 1, 0) % 1.5 + np.roll(u, -1, 0) // 0.75) - np.fmod(u, 2.5)
+
+    # Quarters, so that the terms add up exactly.
+    terms = (sample((4, rows, 5)) * 16).round() / 4
+    u, step = terms.sum(axis=0), sw.compile(wrapped)
+    x = by_blocks(u, mesh)
+    with sw.comm_log() as log:
+        result = step(x)
+    np.testing.assert_array_equal(result.numpy(), wrapped(u))
+    assert len(loops(step)) == len(step.program.nodes) == 1
+    assert len(log.events) == 1
+
+    partial_sum = sw.from_local(terms[sw.rank()], mesh, [Partial()], shape=u.shape)
+    np.testing.assert_array_equal(step(partial_sum).numpy(), wrapped(u))
+    split_sum = sw.compile(lambda x: wrapped(x.reshard([Shard(0)])))
+    np.testing.assert_array_equal(split_sum(partial_sum).numpy(), wrapped(u))
+    assert len(loops(split_sum)) == 1
 
 
 @pytest.mark.ranks(4)
