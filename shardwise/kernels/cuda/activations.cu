@@ -40,7 +40,7 @@ struct Relu {
 template <int N, class Activation, class T> __global__ void activate(T* out, const T* x, Index size) {
     EACH_ELEMENT(i, size) {
         auto values = load<N>(x + i);
-        EACH_LANE(k) values.at[k] = Activation::value(values.at[k]);
+        EACH_IN_PACK(k) values.at[k] = Activation::value(values.at[k]);
         store<N>(out + i, values);
     }
 }
@@ -50,7 +50,7 @@ __global__ void activate_gradient(T* out, const T* x, const G* g, Index size) {
     EACH_ELEMENT(i, size) {
         auto values = load<N>(x + i);
         const auto gradients = load<N>(g + i);
-        EACH_LANE(k) values.at[k] = Activation::gradient(values.at[k], gradients.at[k]);
+        EACH_IN_PACK(k) values.at[k] = Activation::gradient(values.at[k], gradients.at[k]);
         store<N>(out + i, values);
     }
 }
@@ -58,7 +58,7 @@ __global__ void activate_gradient(T* out, const T* x, const G* g, Index size) {
 template <int N, class T> __global__ void drop(T* out, const T* x, const bool* keep, double scale, Index size) {
     EACH_ELEMENT(i, size) {
         auto values = load<N>(x + i);
-        EACH_LANE(k) values.at[k] = keep[i + k] ? values.at[k] * Wide<T>(scale) : 0;
+        EACH_IN_PACK(k) values.at[k] = keep[i + k] ? values.at[k] * Wide<T>(scale) : 0;
         store<N>(out + i, values);
     }
 }
@@ -71,13 +71,13 @@ __global__ void softmax(T* out, const T* x, bool logarithm, Index rows, Index co
         Wide<T> total = 0;
         EACH_COLUMN(i, columns) {
             const auto values = load<N>(x + start + i);
-            EACH_LANE(k) total += exp(values.at[k] - peak);
+            EACH_IN_PACK(k) total += exp(values.at[k] - peak);
         }
         total = over_block<Sum>(total);
         const Wide<T> norm = logarithm ? log(total) : 1 / total;
         EACH_COLUMN(i, columns) {
             auto values = load<N>(x + start + i);
-            EACH_LANE(k) values.at[k] = logarithm ? values.at[k] - peak - norm : exp(values.at[k] - peak) * norm;
+            EACH_IN_PACK(k) values.at[k] = logarithm ? values.at[k] - peak - norm : exp(values.at[k] - peak) * norm;
             store<N>(out + start + i, values);
         }
     }
@@ -90,13 +90,13 @@ __global__ void softmax_gradient(T* dx, const T* out, const G* g, bool logarithm
         Wide<T> total = 0;
         EACH_COLUMN(i, columns) {
             const auto y = load<N>(out + start + i), dy = load<N>(g + start + i);
-            EACH_LANE(k) total += logarithm ? dy.at[k] : y.at[k] * dy.at[k];
+            EACH_IN_PACK(k) total += logarithm ? dy.at[k] : y.at[k] * dy.at[k];
         }
         total = over_block<Sum>(total);
         EACH_COLUMN(i, columns) {
             auto y = load<N>(out + start + i);
             const auto dy = load<N>(g + start + i);
-            EACH_LANE(k) y.at[k] = logarithm ? dy.at[k] - exp(y.at[k]) * total : y.at[k] * (dy.at[k] - total);
+            EACH_IN_PACK(k) y.at[k] = logarithm ? dy.at[k] - exp(y.at[k]) * total : y.at[k] * (dy.at[k] - total);
             store<N>(dx + start + i, y);
         }
     }

@@ -7,14 +7,14 @@ __global__ void weigh(T* scores, double scale, Index diagonal, Index queries, In
         T peak = minus_infinity(), total = 0;
         EACH_COLUMN(i, seen) {
             const auto x = load<N>(own + i);
-            EACH_LANE(k) if (i + k < seen) peak = Max::of(peak, x.at[k] * T(scale));
+            EACH_IN_PACK(k) if (i + k < seen) peak = Max::of(peak, x.at[k] * T(scale));
         }
         peak = over_block<Max>(peak);
         // A query that sees no key has weights of zero, not NaN.
         if (peak == minus_infinity()) peak = 0;
         EACH_COLUMN(i, seen) {
             auto x = load<N>(own + i);
-            EACH_LANE(k) total += x.at[k] = i + k < seen ? exp(x.at[k] * T(scale) - peak) : T(0);
+            EACH_IN_PACK(k) total += x.at[k] = i + k < seen ? exp(x.at[k] * T(scale) - peak) : T(0);
             store<N>(own + i, x);
         }
         total = over_block<Sum>(total);
@@ -22,7 +22,7 @@ __global__ void weigh(T* scores, double scale, Index diagonal, Index queries, In
         EACH_COLUMN(i, keys) {
             Pack<T, N> x = {};
             if (i < seen) x = load<N>(own + i);
-            EACH_LANE(k) x.at[k] *= norm;
+            EACH_IN_PACK(k) x.at[k] *= norm;
             store<N>(own + i, x);
         }
     }

@@ -30,7 +30,7 @@ template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16
     T at[N];
 };
 
-#define EACH_LANE(k) _Pragma("unroll") for (int k = 0; k < N; k++)
+#define EACH_IN_PACK(k) _Pragma("unroll") for (int k = 0; k < N; k++)
 #define EACH_ELEMENT(i, size) \
     for (Index i = ((Index)blockIdx.x * blockDim.x + threadIdx.x) * N; i < size; i += (Index)gridDim.x * blockDim.x * N)
 #define EACH_ROW(row, rows) for (Index row = blockIdx.x; row < rows; row += gridDim.x)
@@ -39,13 +39,13 @@ template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16
 template <int N, class T> __device__ inline Pack<Wide<T>, N> load(const T* from) {
     const Pack<T, N> stored = *reinterpret_cast<const Pack<T, N>*>(from);
     Pack<Wide<T>, N> values;
-    EACH_LANE(k) values.at[k] = widen(stored.at[k]);
+    EACH_IN_PACK(k) values.at[k] = widen(stored.at[k]);
     return values;
 }
 
 template <int N, class T> __device__ inline void store(T* to, const Pack<Wide<T>, N>& values) {
     Pack<T, N> stored;
-    EACH_LANE(k) narrow(stored.at[k], values.at[k]);
+    EACH_IN_PACK(k) narrow(stored.at[k], values.at[k]);
     *reinterpret_cast<Pack<T, N>*>(to) = stored;
 }
 
@@ -77,7 +77,7 @@ template <int N, class T> __device__ Wide<T> row_maximum(const T* row, Index col
     Wide<T> peak = minus_infinity();
     EACH_COLUMN(i, columns) {
         const auto x = load<N>(row + i);
-        EACH_LANE(k) peak = Max::of(peak, x.at[k]);
+        EACH_IN_PACK(k) peak = Max::of(peak, x.at[k]);
     }
     return over_block<Max>(peak);
 }

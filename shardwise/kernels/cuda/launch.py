@@ -22,7 +22,7 @@ OPTIONS = ("--std=c++17",)
 MAX_THREADS = 256
 # Kernels loop, so any number of blocks does all of the work.
 MAX_BLOCKS = 2**16
-_WARP, _LANES, _ALIGNMENT = 32, 4, 16
+_WARP, _PACK_SIZE, _ALIGNMENT = 32, 4, 16
 _SCALARS: dict[type, Any] = {int: np.int64, float: np.float64, bool: np.bool_}
 
 
@@ -37,21 +37,21 @@ def fits(first: Array, *others: Array | None) -> bool:
 
 def over_elements(kernel: str, types: tuple[Any, ...], *arguments: Any, size: int) -> None:
     """Launch "family.name<N, *types>" with `arguments` and `size`. Arrays must be C-contiguous."""
-    lanes = _lanes(arguments, size)
-    blocks = min(-(-size // (lanes * MAX_THREADS)), MAX_BLOCKS)
-    _launch(kernel, (lanes, *types), blocks, _threads(size // lanes), (*arguments, size))
+    pack = _pack_size(arguments, size)
+    blocks = min(-(-size // (pack * MAX_THREADS)), MAX_BLOCKS)
+    _launch(kernel, (pack, *types), blocks, _threads(size // pack), (*arguments, size))
 
 
 def over_rows(
     kernel: str, types: tuple[Any, ...], *arguments: Any, rows: int, columns: int, blocks: int | None = None
 ) -> None:
     """Like `over_elements`, with a block of threads for each row, but no more than `blocks`."""
-    lanes = _lanes(arguments, columns)
+    pack = _pack_size(arguments, columns)
     _launch(
         kernel,
-        (lanes, *types),
+        (pack, *types),
         min(rows, blocks or MAX_BLOCKS),
-        _threads(columns // lanes),
+        _threads(columns // pack),
         (*arguments, rows, columns),
     )
 
@@ -60,9 +60,9 @@ def _source_of(family: str) -> str:
     return "\n".join((SOURCES / name).read_text() for name in ("common.cuh", f"{family}.cu"))
 
 
-def _lanes(arguments: tuple[Any, ...], length: int) -> int:
+def _pack_size(arguments: tuple[Any, ...], length: int) -> int:
     aligned = all(array.data.ptr % _ALIGNMENT == 0 for array in arguments if hasattr(array, "data"))
-    return _LANES if aligned and length % _LANES == 0 else 1
+    return _PACK_SIZE if aligned and length % _PACK_SIZE == 0 else 1
 
 
 def _threads(useful: int) -> int:

@@ -17,7 +17,7 @@ __global__ void row_terms(
         Wide<T> total = 0;
         EACH_COLUMN(i, columns) {
             const auto values = load<N>(logits + start + i);
-            EACH_LANE(k) total += exp(values.at[k] - peak);
+            EACH_IN_PACK(k) total += exp(values.at[k] - peak);
         }
         total = over_block<Sum>(total);
         if (threadIdx.x == 0) {
@@ -37,7 +37,7 @@ __global__ void logits_gradient(
         const Wide<T> peak = peaks[row], of_total = g[2 * row], of_label = g[2 * row + 1];
         EACH_COLUMN(i, columns) {
             auto values = load<N>(logits + start + i);
-            EACH_LANE(k) {
+            EACH_IN_PACK(k) {
                 // An ignored row gets zeros, even if it holds NaN.
                 values.at[k] = of_total == 0 ? 0 : exp(values.at[k] - peak) * of_total;
                 if (i + k == label) values.at[k] += of_label;

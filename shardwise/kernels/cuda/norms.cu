@@ -10,13 +10,13 @@ __device__ S measure(Wide<T>& mean, Wide<T>& rstd, const T* row, Index columns, 
     if (centered) {
         EACH_COLUMN(i, columns) {
             const auto values = load<N>(row + i);
-            EACH_LANE(k) center += values.at[k];
+            EACH_IN_PACK(k) center += values.at[k];
         }
         center = over_block<Sum>(center) / S(columns);
     }
     EACH_COLUMN(i, columns) {
         const auto values = load<N>(row + i);
-        EACH_LANE(k) squares += (values.at[k] - center) * (values.at[k] - center);
+        EACH_IN_PACK(k) squares += (values.at[k] - center) * (values.at[k] - center);
     }
     const S variance = over_block<Sum>(squares) / S(columns) + S(eps);
     mean = center;
@@ -44,14 +44,14 @@ __global__ void normalize(
         }
         EACH_COLUMN(i, columns) {
             auto values = load<N>(x + start + i);
-            EACH_LANE(k) values.at[k] = normal_of(values.at[k], mean, rstd);
+            EACH_IN_PACK(k) values.at[k] = normal_of(values.at[k], mean, rstd);
             if (weight) {
                 const auto scales = load<N>(weight + i);
-                EACH_LANE(k) values.at[k] *= scales.at[k];
+                EACH_IN_PACK(k) values.at[k] *= scales.at[k];
             }
             if (bias) {
                 const auto shifts = load<N>(bias + i);
-                EACH_LANE(k) values.at[k] += shifts.at[k];
+                EACH_IN_PACK(k) values.at[k] += shifts.at[k];
             }
             store<N>(out + start + i, values);
         }
@@ -61,7 +61,7 @@ __global__ void normalize(
 template <int N, class P> __device__ inline Pack<Wide<P>, N> scales_at(const P* weight, Index i) {
     if (weight) return load<N>(weight + i);
     Pack<Wide<P>, N> ones;
-    EACH_LANE(k) ones.at[k] = 1;
+    EACH_IN_PACK(k) ones.at[k] = 1;
     return ones;
 }
 
@@ -80,7 +80,7 @@ __global__ void normalize_gradient(
         W along = 0, level = 0;
         EACH_COLUMN(i, columns) {
             const auto values = load<N>(x + start + i), dy = load<N>(g + start + i), scales = scales_at<N>(weight, i);
-            EACH_LANE(k) {
+            EACH_IN_PACK(k) {
                 level += dy.at[k] * scales.at[k];
                 along += dy.at[k] * scales.at[k] * normal_of(values.at[k], mean, rstd);
             }
@@ -90,7 +90,7 @@ __global__ void normalize_gradient(
         EACH_COLUMN(i, columns) {
             const auto dy = load<N>(g + start + i), scales = scales_at<N>(weight, i);
             auto values = load<N>(x + start + i), weight_sum = load<N>(dweight + i), bias_sum = load<N>(dbias + i);
-            EACH_LANE(k) {
+            EACH_IN_PACK(k) {
                 const W normal = normal_of(values.at[k], mean, rstd);
                 weight_sum.at[k] += dy.at[k] * normal;
                 bias_sum.at[k] += dy.at[k];

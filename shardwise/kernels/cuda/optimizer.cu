@@ -30,7 +30,7 @@ __global__ void update(
         if (remainder) lost = load<N>(remainder + i);
         if (first) state[0] = load<N>(first + i);
         if (second) state[1] = load<N>(second + i);
-        EACH_LANE(k) {
+        EACH_IN_PACK(k) {
             values.at[k] += lost.at[k];
             Rule::step(values.at[k], gradients.at[k], numbers, first != nullptr, state[0].at[k], state[1].at[k]);
             T rounded;

@@ -10,7 +10,7 @@ template <int N>
 __global__ void bernoulli(
     bool* out, const Index* steps, const Index* bases, const Index* key, Index highest, Index run, Index size
 ) {
-    EACH_ELEMENT(i, size) EACH_LANE(k) {
+    EACH_ELEMENT(i, size) EACH_IN_PACK(k) {
         const unsigned long long counter = (unsigned long long)bases[(i + k) / run] + steps[(i + k) % run];
         out[i + k] = (Index)(mixed(counter, key[1]) >> 1) <= highest;
     }

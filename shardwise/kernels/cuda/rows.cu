@@ -3,7 +3,7 @@
 // `record` is a flag, and one of the ids that raised it.
 template <int N>
 __global__ void check_ids(Index* record, const Index* ids, Index length, bool skips, Index skip, Index size) {
-    EACH_ELEMENT(i, size) EACH_LANE(k) {
+    EACH_ELEMENT(i, size) EACH_IN_PACK(k) {
         const Index id = ids[i + k];
         if ((id < 0 || id >= length) && !(skips && id == skip)) {
             record[0] = 1;
@@ -44,7 +44,7 @@ __device__ bool sum_repeats(
             if (match < at) return false;
             if (i >= columns) continue;
             const auto term = load<N>(values + match * columns + i);
-            EACH_LANE(k) total.at[k] += term.at[k];
+            EACH_IN_PACK(k) total.at[k] += term.at[k];
         }
     }
     return true;

@@ -34,9 +34,9 @@ def argsort(x: Array, axis: int = -1, kind: str | None = "stable") -> Array:
     return comparable(x).argsort(axis, **_kind(x, kind))
 
 
-def at(lanes: Array, positions: Array) -> Array:
+def at(slices: Array, positions: Array) -> Array:
     """Each row at its own positions."""
-    return lanes[array_module(lanes).arange(len(lanes))[:, None], positions]
+    return slices[array_module(slices).arange(len(slices))[:, None], positions]
 
 
 @accelerated
@@ -46,23 +46,23 @@ def merge(runs: Array, lengths: Sequence[int], kind: str | None) -> Array:
     return runs
 
 
-def extremes(lanes: Array, k: int, largest: bool) -> Array:
+def extremes(slices: Array, k: int, largest: bool) -> Array:
     """The positions of the k largest or smallest in each row, in order. Ties go to the lower position."""
-    xp, lanes, length = array_module(lanes), comparable(lanes), lanes.shape[1]
+    xp, slices, length = array_module(slices), comparable(slices), slices.shape[1]
     if xp is np and 0 < 8 * k < length:
-        kept = _unordered_extremes(lanes, k, largest)
-        return at(kept, extremes(at(lanes, kept), k, largest))
+        kept = _unordered_extremes(slices, k, largest)
+        return at(kept, extremes(at(slices, kept), k, largest))
     if not largest:
-        return argsort(lanes)[:, :k]
-    return length - 1 - argsort(lanes[:, ::-1])[:, ::-1][:, :k]
+        return argsort(slices)[:, :k]
+    return length - 1 - argsort(slices[:, ::-1])[:, ::-1][:, :k]
 
 
-def _unordered_extremes(lanes: np.ndarray, k: int, largest: bool) -> np.ndarray:
-    kth = lanes.shape[1] - k if largest else k - 1
-    last = np.partition(lanes, kth)[:, kth, None]
-    is_nan, last_is_nan = lanes != lanes, last != last
-    kept = (lanes > last) | (is_nan > last_is_nan) if largest else (lanes < last) | (is_nan < last_is_nan)
-    rows, columns = np.nonzero((lanes == last) | (is_nan & last_is_nan))
+def _unordered_extremes(slices: np.ndarray, k: int, largest: bool) -> np.ndarray:
+    kth = slices.shape[1] - k if largest else k - 1
+    last = np.partition(slices, kth)[:, kth, None]
+    is_nan, last_is_nan = slices != slices, last != last
+    kept = (slices > last) | (is_nan > last_is_nan) if largest else (slices < last) | (is_nan < last_is_nan)
+    rows, columns = np.nonzero((slices == last) | (is_nan & last_is_nan))
     is_early = np.arange(len(rows)) - np.searchsorted(rows, rows) < (k - kept.sum(axis=1))[rows]
     kept[rows[is_early], columns[is_early]] = True
-    return np.nonzero(kept)[1].reshape(len(lanes), k)
+    return np.nonzero(kept)[1].reshape(len(slices), k)

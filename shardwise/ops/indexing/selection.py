@@ -1,8 +1,8 @@
-"""Finding where sorted lanes that are spread over ranks pass given places of their joint order.
+"""Finding where sorted slices that are spread over ranks pass given places of their joint order.
 
-A lane is a row of a rank's matrix; its other parts are the same row on the other ranks. Equal values are in
-the order of their ranks. Each question has one rank that answers it. In each round, the others send that rank
-evenly spaced samples of the window in which their cut may still lie, and get back a narrower window.
+Each rank's part of a 1-D slice is a row of its matrix. Equal values are in the order of their ranks. Each
+question has one rank that answers it. In each round, the others send that rank evenly spaced samples of the
+window in which their cut may still lie, and get back a narrower window.
 """
 
 from __future__ import annotations
@@ -52,16 +52,16 @@ def _narrowed(
 
 
 class Selection:
-    """`cuts[lane, k]` of this rank's elements are among the first `wanted[lane, k]` of the whole lane."""
+    """`cuts[slice, k]` of this rank's elements are among the first `wanted[slice, k]` of the whole slice."""
 
-    def __init__(self, router: Router, lanes: Array, lengths: Sequence[int], wanted: np.ndarray) -> None:
-        self._router, self._lanes, self._lengths = router, lanes, np.array(lengths)
+    def __init__(self, router: Router, slices: Array, lengths: Sequence[int], wanted: np.ndarray) -> None:
+        self._router, self._slices, self._lengths = router, slices, np.array(lengths)
         self._rows = np.arange(wanted.size)[:, None] // max(wanted.shape[1], 1)
         self._spans = spans_of(list(map(len, parts(wanted.size, router.size))))
         mine, count = wanted.reshape(-1)[self._spans[router.index]], _sample_count(max(lengths))
         lows = np.zeros((len(mine), router.size), np.int64)
         highs = lows + self._lengths
-        low, high = np.zeros(wanted.size, np.int64), np.full(wanted.size, lanes.shape[1])
+        low, high = np.zeros(wanted.size, np.int64), np.full(wanted.size, slices.shape[1])
         while True:
             samples = self._asked(low[:, None] + _marks(high - low, count) - 1)
             lows, highs = _narrowed(samples, lows, highs, mine)
@@ -76,11 +76,11 @@ class Selection:
 
     def _asked(self, positions: np.ndarray) -> np.ndarray:
         """Every rank's elements at its `positions`, for the questions that this rank answers."""
-        router, lanes, xp = self._router, self._lanes, array_module(self._lanes)
-        values = np.zeros(positions.shape, lanes.dtype)
-        if lanes.size:
-            places = self._rows * lanes.shape[1] + positions.clip(0, lanes.shape[1] - 1)
-            values = to_device(lanes.reshape(-1)[xp.asarray(places)], "cpu")
+        router, slices, xp = self._router, self._slices, array_module(self._slices)
+        values = np.zeros(positions.shape, slices.dtype)
+        if slices.size:
+            places = self._rows * slices.shape[1] + positions.clip(0, slices.shape[1] - 1)
+            values = to_device(slices.reshape(-1)[xp.asarray(places)], "cpu")
         count = lengths_of(self._spans)[router.index]
         (values,), _ = router.send([values], self._spans, [count] * router.size)
         return values.reshape(router.size, count, positions.shape[1]).swapaxes(0, 1)
@@ -88,7 +88,7 @@ class Selection:
     def neighbours(self) -> np.ndarray:
         """The last value before each cut and the first after it, on all ranks. No cut may be at the start.
 
-        At the end of a lane, both are its last value.
+        At the end of a slice, both are its last value.
         """
         before, after = np.moveaxis(self._asked(self.cuts.reshape(-1, 1) + np.array([-1, 0])), 2, 0)
         has_before, has_after = self._all_cuts > 0, self._all_cuts < self._lengths

@@ -56,24 +56,24 @@ def _argsort(x: Array, *, axis: int, kind: str | None) -> Array:
     return order.argsort(x, axis, kind)
 
 
-def as_lanes(block: Array, axes: tuple[int, ...]) -> Array:
+def as_slices(block: Array, axes: tuple[int, ...]) -> Array:
     """A matrix with a row for each position of the other axes."""
     others = [axis for axis in range(block.ndim) if axis not in axes]
     lengths = (math.prod(block.shape[axis] for axis in some) for some in (others, axes))
     return block.transpose(*others, *axes).reshape(*lengths)
 
 
-def from_lanes(lanes: Array, shape: Shape, axis: int) -> Array:
-    return array_module(lanes).moveaxis(
-        lanes.reshape(*shape[:axis], *shape[axis + 1 :], shape[axis]), -1, axis
+def from_slices(slices: Array, shape: Shape, axis: int) -> Array:
+    return array_module(slices).moveaxis(
+        slices.reshape(*shape[:axis], *shape[axis + 1 :], shape[axis]), -1, axis
     )
 
 
 def _routing(x: TensorSpec, *, layout: Any, axis: int, kind: Any, indices: bool = False) -> Routing:
     attr, ranks, longest = x.attr.reduced(), x.attr.part_count(axis), share(x, axes=[axis])
-    lanes = share(x, axes=[other for other in range(x.ndim) if other != axis])
+    slices = share(x, axes=[other for other in range(x.ndim) if other != axis])
     each = longest / ranks * (x.dtype.itemsize + indices * key_dtype(longest).itemsize) + COUNT_BYTES
-    expected = expected_exchanges(longest, lanes * (ranks - 1), ranks, x.dtype.itemsize) + [each] * lanes
+    expected = expected_exchanges(longest, slices * (ranks - 1), ranks, x.dtype.itemsize) + [each] * slices
     return Routing([attr], [attr], attr.dims_mapping[axis], expected)
 
 
@@ -81,15 +81,15 @@ def _held(site: Site, axis: int) -> list[range]:
     return [site.inputs[0].box(peer)[axis] for peer in site.router.group]
 
 
-def _sent(site: Site, axis: int, lanes: Array, *beside: Array) -> list[tuple[list[Array], list[int]]]:
-    """For each sorted lane, the runs that make up this rank's part of it, and their lengths."""
+def _sent(site: Site, axis: int, slices: Array, *beside: Array) -> list[tuple[list[Array], list[int]]]:
+    """For each sorted slice, the runs that make up this rank's part of it, and their lengths."""
     held, dtype = _held(site, axis), site.inputs[0].dtype
-    wanted = np.tile([part.start for part in held[1:]], (len(lanes), 1))
-    cuts = Selection(site.router, lanes, list(map(len, held)), wanted).cuts
-    counts = np.diff(cuts, prepend=0, append=lanes.shape[1]).tolist()
+    wanted = np.tile([part.start for part in held[1:]], (len(slices), 1))
+    cuts = Selection(site.router, slices, list(map(len, held)), wanted).cuts
+    counts = np.diff(cuts, prepend=0, append=slices.shape[1]).tolist()
     return [
-        site.router.send([lane.astype(dtype, copy=False), *others], spans_of(row))
-        for row, lane, *others in zip(counts, lanes, *beside, strict=True)
+        site.router.send([values.astype(dtype, copy=False), *others], spans_of(row))
+        for row, values, *others in zip(counts, slices, *beside, strict=True)
     ]
 
 
@@ -101,13 +101,13 @@ def _routed_gradient(g: DistTensor, _: Any, x: DistTensor, axis: int, kind: Any)
 def _stacked(rows: list[Array], model: Array, axis: int, site: Site) -> Array:
     if not rows:
         return buffers.empty_like(model, site.shape, site.outputs[0].dtype)
-    lanes = rows[0] if len(rows) == 1 else array_module(model).stack(rows)
-    return from_lanes(lanes.astype(site.outputs[0].dtype, copy=False), site.shape, axis)
+    slices = rows[0] if len(rows) == 1 else array_module(model).stack(rows)
+    return from_slices(slices.astype(site.outputs[0].dtype, copy=False), site.shape, axis)
 
 
 @declare("routed_sort", _signature, routing=_routing, dtype=like_first, gradient=_routed_gradient, saves=(0,))
 def _routed_sort(x: Array, *, axis: int, kind: str | None, site: Site) -> Array:
-    arrived = _sent(site, axis, order.sort(as_lanes(x, (axis,)), kind=kind))
+    arrived = _sent(site, axis, order.sort(as_slices(x, (axis,)), kind=kind))
     rows = [order.merge(order.comparable(runs), lengths, kind) for (runs,), lengths in arrived]
     return _stacked(rows, x, axis, site)
 
@@ -120,9 +120,9 @@ def _routed_sort(x: Array, *, axis: int, kind: str | None, site: Site) -> Array:
 )
 def _routed_argsort(x: Array, *, axis: int, kind: str | None, site: Site) -> Array:
     held, rows = _held(site, axis), []
-    lanes = as_lanes(x, (axis,))
-    positions = order.argsort(lanes).astype(key_dtype(max(map(len, held))))
-    arrived = _sent(site, axis, order.comparable(order.at(lanes, positions)), positions)
+    slices = as_slices(x, (axis,))
+    positions = order.argsort(slices).astype(key_dtype(max(map(len, held))))
+    arrived = _sent(site, axis, order.comparable(order.at(slices, positions)), positions)
     for (runs, places), lengths in arrived:
         places = places.astype(np.intp)
         for span, part in zip(spans_of(lengths), held, strict=True):

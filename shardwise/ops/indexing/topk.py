@@ -12,7 +12,7 @@ from shardwise.kernels.reference.grouping import zeros_like
 from shardwise.kernels.reference.order import at, extremes
 from shardwise.layout import Shape, TensorSpec, normalize_axis, resized
 from shardwise.ops.indexing.owners import key_dtype
-from shardwise.ops.indexing.sorting import argsort, as_lanes, from_lanes
+from shardwise.ops.indexing.sorting import argsort, as_slices, from_slices
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
 from shardwise.runtime.dispatch import declare
@@ -21,7 +21,7 @@ from shardwise.runtime.moves import reduced
 from shardwise.runtime.routing import Routing, share
 from shardwise.runtime.tensor import DistTensor
 
-# All ranks' candidates for a lane may be this many, or as many as a rank holds. For more, the lane is sorted.
+# All ranks' candidates for a slice may be this many, or as many as a rank holds. For more, it is sorted.
 _FEW_CANDIDATES = 4096
 
 
@@ -56,16 +56,16 @@ def _gradient(g: Any, out: Any, x: TensorSpec, axis: int, **_: Any) -> tuple[Any
     saves=("out",),
 )
 def _topk(x: Array, *, axis: int, k: int, largest: bool, site: Site) -> tuple[Array, Array]:
-    lanes, whole = as_lanes(x, (axis,)), site.inputs[0]
-    positions = extremes(lanes, min(k, lanes.shape[1]), largest)
-    values = at(lanes, positions)
+    slices, whole = as_slices(x, (axis,)), site.inputs[0]
+    positions = extremes(slices, min(k, slices.shape[1]), largest)
+    values = at(slices, positions)
     if site.router.size > 1:
         counts = [min(k, len(whole.box(peer)[axis])) for peer in site.router.group]
         positions = (positions + site.input_boxes[0][axis].start).astype(key_dtype(whole.shape[axis]))
         (values, positions), _ = site.router.gather([values.T, positions.T], counts)
         best = extremes(values.T, k, largest)
         values, positions = at(values.T, best), at(positions.T, best)
-    return from_lanes(values, site.shape, axis), from_lanes(positions.astype(np.intp), site.shape, axis)
+    return from_slices(values, site.shape, axis), from_slices(positions.astype(np.intp), site.shape, axis)
 
 
 def _spread_signature(g: Shape, positions: Shape, *, shape: Shape, axis: int) -> Signature:
@@ -75,13 +75,13 @@ def _spread_signature(g: Shape, positions: Shape, *, shape: Shape, axis: int) ->
 
 @declare("topk_grad", _spread_signature, dtype=lambda g, *_, **__: g.dtype)
 def _spread(g: Array, positions: Array, *, shape: Shape, axis: int, site: Site) -> Array:
-    xp, held, g = array_module(g), site.box[axis], as_lanes(g, (axis,))
+    xp, held, g = array_module(g), site.box[axis], as_slices(g, (axis,))
     # Other ranks' positions go to a spare column.
-    positions = as_lanes(positions, (axis,)) - held.start
+    positions = as_slices(positions, (axis,)) - held.start
     positions = xp.where((positions >= 0) & (positions < len(held)), positions, len(held))
-    lanes = zeros_like(g, (len(g), len(held) + 1))
-    lanes[xp.arange(len(g))[:, None], positions] = g
-    return from_lanes(xp.ascontiguousarray(lanes[:, :-1]), site.shape, axis)
+    slices = zeros_like(g, (len(g), len(held) + 1))
+    slices[xp.arange(len(g))[:, None], positions] = g
+    return from_slices(xp.ascontiguousarray(slices[:, :-1]), site.shape, axis)
 
 
 def topk(x: DistTensor, k: int, axis: int = -1, largest: bool = True) -> tuple[DistTensor, DistTensor]:

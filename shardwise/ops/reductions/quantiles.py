@@ -16,7 +16,7 @@ from shardwise.layout import DistAttr, Shape, TensorSpec, normalize_axes
 from shardwise.ops.elementwise.ufuncs import astype
 from shardwise.ops.indexing.owners import split_dims
 from shardwise.ops.indexing.selection import Selection, expected_exchanges
-from shardwise.ops.indexing.sorting import as_lanes
+from shardwise.ops.indexing.sorting import as_slices
 from shardwise.ops.released import once_fell_back
 from shardwise.rules import Signature
 from shardwise.runtime.call import Site
@@ -39,12 +39,12 @@ _POSITIONS = {
 
 
 def _signature(x: Shape, places: Shape, *, axes: tuple[int, ...]) -> Signature:
-    lanes = (None, *(axis for axis in range(len(x)) if axis not in axes))
-    return Signature((tuple(range(len(x))), lanes), (lanes, lanes), (places, places))
+    slices = (None, *(axis for axis in range(len(x)) if axis not in axes))
+    return Signature((tuple(range(len(x))), slices), (slices, slices), (places, places))
 
 
 def _routing(x: TensorSpec, places: TensorSpec, *, layout: Any, axes: tuple[int, ...]) -> Routing:
-    """Where the lanes are so short that samples would outweigh them, the shards move to another axis."""
+    """Where the slices are so short that samples would outweigh them, the shards move to another axis."""
     attr, others = x.attr.reduced(), [axis for axis in range(x.ndim) if axis not in axes]
     dims, rest = split_dims(attr, axes)
     ranks, itemsize, questions = x.mesh.count(dims), x.dtype.itemsize, places.shape[0] * share(x, axes=others)
@@ -62,8 +62,8 @@ def _routing(x: TensorSpec, places: TensorSpec, *, layout: Any, axes: tuple[int,
         ]
         attr = attr.with_mapping(mapping)
         dims, rest = split_dims(attr, axes)
-    lanes = DistAttr.of(x.mesh, ((), *rest))
-    return Routing([attr, lanes], [lanes, lanes], dims, expected)
+    slices = DistAttr.of(x.mesh, ((), *rest))
+    return Routing([attr, slices], [slices, slices], dims, expected)
 
 
 def _gradient(g: Any, out: Any, x: DistTensor, _: Any, axes: tuple[int, ...]) -> tuple[Any, None]:
@@ -81,22 +81,22 @@ def _gradient(g: Any, out: Any, x: DistTensor, _: Any, axes: tuple[int, ...]) ->
     "order_statistics", _signature, routing=_routing, dtype=like_first, gradient=_gradient, saves=(0, "out")
 )
 def _at_places(x: Array, places: Array, *, axes: tuple[int, ...], site: Site) -> tuple[Array, Array]:
-    """The values at these places of each sorted lane, and at the next places or else the last."""
-    xp, router, lanes = array_module(x), site.router, order.sort(as_lanes(x, axes))
-    places = places.reshape(len(places), len(lanes))
+    """The values at these places of each sorted slice, and at the next places or else the last."""
+    xp, router, slices = array_module(x), site.router, order.sort(as_slices(x, axes))
+    places = places.reshape(len(places), len(slices))
     if router.size == 1:
-        rows = xp.arange(len(lanes))
-        pair = [lanes[rows, places], lanes[rows, xp.minimum(places + 1, lanes.shape[1] - 1)]]
+        rows = xp.arange(len(slices))
+        pair = [slices[rows, places], slices[rows, xp.minimum(places + 1, slices.shape[1] - 1)]]
     else:
         lengths = [math.prod(len(site.inputs[0].box(peer)[axis]) for axis in axes) for peer in router.group]
-        found = Selection(router, lanes, lengths, to_device(places, "cpu").T + 1).neighbours()
+        found = Selection(router, slices, lengths, to_device(places, "cpu").T + 1).neighbours()
         pair = list(to_device(np.ascontiguousarray(found.T), device_of(x)))
     lower, upper = (values.astype(x.dtype).reshape(site.shape) for values in pair)
     return lower, upper
 
 
-class _Lanes:
-    """The stretches of a tensor that are each reduced to one value."""
+class _Slices:
+    """The slices of a tensor that are each reduced to one value."""
 
     def __init__(self, name: str, x: DistTensor, axis: Any, skips_nan: bool) -> None:
         self.name, self.x, self.axes = name, reduced(x, name), normalize_axes(axis, x.ndim)
@@ -110,7 +110,7 @@ class _Lanes:
             self._is_nan = reduced((self.x != self.x).any(self.axes), name)
 
     def around(self, places: Any, count: int) -> list[Any]:
-        """The values at `count` places in each lane, and after them."""
+        """The values at `count` places in each slice, and after them."""
         places = as_tensor(np.clip(places, 0, self.count - 1).astype(np.intp), self.x)
         pair = _at_places(self.x, np.broadcast_to(places, (count, *self.shape)), axes=self.axes)
         layout = DistAttr.of(self.x.mesh, ((), *split_dims(self.x.dist_attr, self.axes)[1]))
@@ -140,12 +140,12 @@ def _median(
 ) -> DistTensor:
     if not _has_rule(a):
         return NotImplemented
-    lanes = _Lanes(function.__name__, a, axis, function is np.nanmedian)
+    slices = _Slices(function.__name__, a, axis, function is np.nanmedian)
     dtype = _result_dtype(function, a, axis)
-    wide, is_even = working_dtype(dtype), np.expand_dims(lanes.count % 2 == 0, 0)
-    lower, upper = (astype(values, wide) for values in lanes.around((lanes.count - 1) // 2, 1))
+    wide, is_even = working_dtype(dtype), np.expand_dims(slices.count % 2 == 0, 0)
+    lower, upper = (astype(values, wide) for values in slices.around((slices.count - 1) // 2, 1))
     middle = (lower + np.where(is_even, upper, wide.type(0))) / np.where(is_even, wide.type(2), wide.type(1))
-    return lanes.finished(middle, (), dtype, keepdims)
+    return slices.finished(middle, (), dtype, keepdims)
 
 
 def _place(method: str, n: Any, q: Any) -> tuple[Any, Any]:
@@ -184,16 +184,16 @@ def _quantile(
         return NotImplemented
     name, q = function.__name__, q.numpy(everywhere=True) if isinstance(q, DistTensor) else q
     dtype = _result_dtype(function, a, q, normalize_axes(axis, a.ndim), method=method)
-    lanes = _Lanes(name, a, axis, name.startswith("nan"))
+    slices = _Slices(name, a, axis, name.startswith("nan"))
     q = np.true_divide(q, 100) if name.endswith("percentile") else np.asarray(q)
-    place, weight = _place(method, lanes.count, q.reshape(-1, *[1] * len(lanes.shape)))
-    lower, upper = lanes.around(place, q.size)
+    place, weight = _place(method, slices.count, q.reshape(-1, *[1] * len(slices.shape)))
+    lower, upper = slices.around(place, q.size)
     if weight is not None and (q.dtype.kind == "f" or method != "linear"):
-        # As NumPy does it, from the nearer end. Past either end of the lane, both values are that end's.
-        upper = np.where(place < 0, lower, np.where(place >= lanes.count - 1, lower, upper))
+        # As NumPy does it, from the nearer end. Past either end of the slice, both values are that end's.
+        upper = np.where(place < 0, lower, np.where(place >= slices.count - 1, lower, upper))
         step, is_far = upper - lower, weight >= 0.5
         lower = np.where(is_far, upper, lower) + step * np.where(is_far, weight - 1, weight).astype(dtype)
-    return lanes.finished(lower, q.shape, dtype, keepdims)
+    return slices.finished(lower, q.shape, dtype, keepdims)
 
 
 for _function in (np.median, np.nanmedian, np.quantile, np.nanquantile, np.percentile, np.nanpercentile):
