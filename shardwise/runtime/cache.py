@@ -27,20 +27,13 @@ def frozen(value: Any) -> Any:
     if kind is tuple or kind is list:
         key: Any = [kind]
         for item in value:
-            if type(item) in _EXACT:
-                key.append(item)
-            elif (
-                type(item) is slice
-                and type(start := item.start) in _EXACT
-                and type(stop := item.stop) in _EXACT
-                and type(step := item.step) in _EXACT
-            ):
-                key += slice, start, stop, step
-            else:
-                key.append(frozen(item))
+            key.append(item if type(item) in _EXACT else frozen(item))
         return tuple(key)
     if kind is slice:
-        return slice, frozen([value.start, value.stop, value.step])
+        start, stop, step = value.start, value.stop, value.step
+        if type(start) in _EXACT and type(stop) in _EXACT and type(step) in _EXACT:
+            return slice, start, stop, step
+        return slice, frozen([start, stop, step])
     if isinstance(value, np.generic):
         return kind, value.tobytes()
     if kind is bool or kind is float or kind is complex:
